@@ -1,0 +1,83 @@
+"""Functions of the logits, computed a chunk of tokens at a time.
+
+Logits are by far the largest tensor of a step: 1.6 GB for 16 x 512 tokens of GPT-2. So they are
+made for response tokens only, a chunk at a time, and made again in the backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirlhf import losses
+from minirlhf.batch import Batch
+from minirlhf.model import Transformer
+from minirlhf.regions import region
+
+CPU_CHUNK, GPU_CHUNK = 2**23, 2**27  # logits in a chunk
+
+_logprobs = region(losses.token_logprobs)
+
+
+def logprobs(
+    model: Transformer, batch: Batch, temperature: float = 1.0, hidden: Tensor | None = None
+) -> Tensor:
+    """[responses, time]: the log-prob of every response token, and 0 outside `batch.mask`.
+
+    Pass `hidden = model(batch, batch.states)` if you need those states for something else too.
+    """
+    if hidden is None:
+        hidden = model(batch, batch.states)
+    return batch.unpack(map_logits(_logprobs, model, hidden / temperature, batch.targets))
+
+
+def map_logits(
+    function: Callable[..., Tensor], model: Transformer, hidden: Tensor, *extras: Tensor
+) -> Tensor:
+    """`function(logits, *extras)` for every token, with gradients through the logits.
+
+    The function gets [chunk, vocabulary] logits and the same chunk of each extra, and returns
+    [chunk, ...]. In bf16 each token's logits are shifted by a constant of their own.
+    """
+    matrix = model.vocabulary_matrix()
+    return _MapLogits.apply(function, hidden.to(matrix.dtype), matrix, *extras)
+
+
+def project(hidden: Tensor, matrix: Tensor) -> Tensor:
+    """[tokens, vocabulary] logits. A CPU is faster with the tall matrix on the left."""
+    hidden = hidden.to(matrix.dtype)
+    return (matrix @ hidden.T).T if matrix.is_cpu else hidden @ matrix.T
+
+
+def _chunks(matrix: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    most = max(128, (CPU_CHUNK if matrix.is_cpu else GPU_CHUNK) // len(matrix))
+    count = len(tensors[0]) // (most + 1) + 1  # of equal size: a small last one would be slow
+    return list(zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True))
+
+
+class _MapLogits(torch.autograd.Function):
+    """Like activation checkpointing, but all chunks add into one gradient for the matrix."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, function: Callable[..., Tensor], hidden: Tensor, matrix: Tensor, *extras: Tensor
+    ) -> Tensor:
+        ctx.function = function
+        ctx.save_for_backward(hidden, matrix, *extras)
+        chunks = _chunks(matrix, hidden, *extras)
+        return torch.cat([function(project(states, matrix), *rest) for states, *rest in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, matrix, *extras = ctx.saved_tensors
+        grad_hidden, grad_matrix = [], torch.zeros_like(matrix)
+        for grad_chunk, states, *rest in _chunks(matrix, grad, hidden, *extras):
+            logits = project(states, matrix).requires_grad_()
+            with torch.enable_grad():
+                (grad_logits,) = torch.autograd.grad(
+                    ctx.function(logits, *rest), logits, grad_chunk
+                )
+            grad_hidden.append(grad_logits @ matrix)
+            grad_matrix.addmm_(grad_logits.T, states)
+        return None, torch.cat(grad_hidden), grad_matrix, *[None] * len(extras)

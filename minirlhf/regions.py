@@ -1,0 +1,62 @@
+"""torch.compile by region.
+
+A region is a small function of flat [tokens, ...] tensors. It is compiled with dynamic shapes, so
+one graph serves every layer and every length, and compiling takes seconds however deep the model.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from minirlhf.console import say
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_enabled = False
+
+
+def region(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function as one to run compiled once `set_compiling` has turned that on."""
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (_compiled(function) if _enabled else function)(*args, **kwargs)
+
+    return run
+
+
+@cache
+def _compiled(function: Callable[P, R]) -> Callable[P, R]:
+    # Fused kernels skip bf16 roundings, and not the same ones with and without gradients. Keeping
+    # them all makes the policy and its reference agree.
+    return torch.compile(function, dynamic=True, options={"emulate_precision_casts": True})
+
+
+def set_compiling(wanted: bool, device: torch.device) -> bool:
+    """Turn compiling on or off for this process, and return whether it is on."""
+    global _enabled
+    _enabled = wanted and _can_compile(device)
+    if _enabled:
+        # Each model needs graphs with and without gradients, and for inputs of one token.
+        torch._dynamo.config.recompile_limit = 64
+    return _enabled
+
+
+def _can_compile(device: torch.device) -> bool:
+    if device.type == "mps":
+        say("Running uncompiled: torch.compile is not used on MPS.")
+        return False
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # whatever is missing: a compiler, Python's headers, Triton
+        cause = str(error).strip().splitlines()[0]
+        say(f"Running uncompiled: torch.compile needs a working C++ compiler ({cause}).")
+        return False
+    return True
+
+
+def will_pay(work: float, device: torch.device) -> bool:
+    """Whether a run of this many weights x tokens will save more time than compiling takes."""
+    return work > {"cpu": 2e13, "cuda": 5e14}.get(device.type, float("inf"))
