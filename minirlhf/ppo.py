@@ -1,0 +1,141 @@
+"""The maths of PPO for language models (Ziegler et al. 2019), as pure functions.
+
+Tensors are [batch, time], with a mask that is True on real tokens. Slot t holds token t's log-prob
+and reward, and the value of the state before it. EOS is a token like any other. What lies outside
+the mask is never read, even if it is NaN, and results are 0 there.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def _masked(mask: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [tensor.where(mask.bool(), 0) for tensor in tensors]  # not x * mask: NaN * 0 is NaN
+
+
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    return x.where(mask.bool(), 0).sum() / mask.sum()
+
+
+def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
+    """The population variance, which for a single token is 0 and not NaN."""
+    return masked_mean((x - masked_mean(x, mask)) ** 2, mask)
+
+
+def whiten(x: Tensor, mask: Tensor) -> Tensor:
+    whitened = (x - masked_mean(x, mask)) * torch.rsqrt(masked_variance(x, mask) + 1e-8)
+    return whitened.where(mask.bool(), 0)
+
+
+def response_kl(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Tensor:
+    """[batch]: log(pi / pi_ref) of each whole response. On samples of pi its mean is the KL."""
+    return (logprobs - reference_logprobs).where(mask.bool(), 0).sum(-1)
+
+
+def k3(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
+    """An estimate of KL(pi || other), on samples of pi, that is unbiased and never negative."""
+    d = logprobs - other_logprobs
+    return torch.expm1(-d) + d
+
+
+def token_rewards(
+    scores: Tensor, logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor, kl_coef: float
+) -> Tensor:
+    """-beta (log pi - log pi_ref) on every token, plus the [batch] scores on each last token."""
+    penalty = -kl_coef * (logprobs - reference_logprobs)
+    last = mask.cumsum(-1) == mask.sum(-1, keepdim=True)
+    return (penalty + scores[:, None].where(last, 0)).where(mask.bool(), 0)
+
+
+def gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: float = 0.95
+) -> tuple[Tensor, Tensor]:
+    """Advantages and returns, by generalised advantage estimation (Schulman et al. 2016).
+
+    delta_t = r_t + gamma V_{t+1} - V_t,    A_t = delta_t + gamma lambda A_{t+1}
+    """
+    rewards, values = _masked(mask, rewards, values)
+    advantages = torch.zeros_like(rewards)
+    next_value = next_advantage = rewards.new_zeros(len(rewards))  # nothing follows the end
+    for t in reversed(range(rewards.shape[1])):
+        delta = rewards[:, t] + gamma * next_value - values[:, t]
+        advantages[:, t] = delta + gamma * lam * next_advantage
+        real = mask[:, t].bool()  # a masked slot is stepped over
+        next_value = values[:, t].where(real, next_value)
+        next_advantage = advantages[:, t].where(real, next_advantage)
+    advantages = advantages.where(mask.bool(), 0)
+    return advantages, advantages + values
+
+
+def rloo(rewards: Tensor) -> Tensor:
+    """[prompts, group]: each response's reward minus the mean of the others to its prompt."""
+    others = (rewards.sum(-1, keepdim=True) - rewards) / (rewards.shape[-1] - 1)
+    return rewards - others
+
+
+def grpo(rewards: Tensor) -> Tensor:
+    """[prompts, group]: rewards whitened within each prompt's group."""
+    variance, mean = torch.var_mean(rewards, dim=-1, correction=0, keepdim=True)
+    return (rewards - mean) * torch.rsqrt(variance + 1e-8)
+
+
+def policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: float = 0.2
+) -> tuple[Tensor, Tensor]:
+    """The clipped loss of each token, and where the clip bit. Schulman et al. 2017, equation 7."""
+    log_ratio, advantages = _masked(mask, logprobs - old_logprobs, advantages)
+    ratio = log_ratio.exp()
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
+    return torch.maximum(plain, clipped), clipped > plain
+
+
+def value_loss(
+    values: Tensor, old_values: Tensor, returns: Tensor, mask: Tensor, clip: float = 0.2
+) -> Tensor:
+    """Half the squared error of each token, with no credit for moving further than `clip`."""
+    values, old_values, returns = _masked(mask, values, old_values, returns)
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def explained_variance(values: Tensor, returns: Tensor, mask: Tensor) -> Tensor:
+    """1 for a perfect critic, 0 for one that is no better than a constant."""
+    variance = masked_variance(returns, mask)
+    return (1 - masked_variance(returns - values, mask) / variance).where(variance > 1e-12, 0)
+
+
+@dataclass
+class KLController:
+    """Raises the KL coefficient while KL is over its target, and lowers it while under."""
+
+    coef: float
+    target: float  # nats per response; 0 keeps the coefficient fixed
+    horizon: float  # in responses: the coefficient moves by at most about 20% in this many
+
+    def update(self, kl: float, responses: int) -> None:
+        """`kl` is summed over a response and averaged over the `responses` of the whole step."""
+        if self.target:
+            error = min(max(kl / self.target - 1, -0.2), 0.2)
+            self.coef *= 1 + error * responses / self.horizon
+
+
+@dataclass
+class RewardScale:
+    """Gives the starting policy's scores mean 0 and deviation 1, and then stays as it is.
+
+    Nothing is clipped: a rare success may lie far outside the starting scores, and must count.
+    """
+
+    mean: float = 0.0
+    std: float = 1.0
+
+    @classmethod
+    def fit(cls, scores: Tensor) -> "RewardScale":
+        constant = bool(scores.max() == scores.min())
+        return cls(scores.mean().item(), 1.0 if constant else scores.std(correction=0).item())
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        return (scores - self.mean) / self.std
