@@ -1,0 +1,1 @@
+"""Users' files -> rows (files.py) -> records (records.py) -> ids (encode.py) -> batches."""

@@ -1,0 +1,147 @@
+"""Records -> rows of ids that fit a length limit, stored compactly."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+from minirlhf.batch import Row
+from minirlhf.console import UserError
+from minirlhf.data.records import Record
+from minirlhf.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Query:
+    """A prompt to sample from: its ids for the policy, and its record for the reward."""
+
+    ids: Sequence[int]
+    record: Record
+
+
+class Rows:
+    """A list of rows, kept as one array of ids: 4 bytes a token, where lists would take 36."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.ids = array("i")
+        self.cuts = array("q", [0])  # where each prompt and each response ends in `ids`
+        self.firsts = array("q", [0])  # where each row's cuts begin
+        self.trained: dict[int, bytes] = {}
+        for number, row in enumerate(rows):
+            for part in (row.prompt, *row.responses):
+                self.ids.extend(part)
+                self.cuts.append(len(self.ids))
+            self.firsts.append(len(self.cuts) - 1)
+            if row.trained is not None:
+                self.trained[number] = bytes(row.trained)
+
+    def __len__(self) -> int:
+        return len(self.firsts) - 1
+
+    def __getitem__(self, number: int) -> Row:
+        cuts = self.cuts[self.firsts[number] : self.firsts[number + 1] + 1]
+        prompt, *responses = (self.ids[start:end].tolist() for start, end in pairwise(cuts))
+        trained = self.trained.get(number)
+        return Row(prompt, responses, None if trained is None else list(map(bool, trained)))
+
+
+def cut_middle(ids: Sequence[int], length: int) -> Sequence[int]:
+    """A prompt's start has its BOS and instruction, and its end has the cue: keep both."""
+    if len(ids) <= length:
+        return ids
+    head = length // 2
+    return [*ids[:head], *ids[len(ids) - (length - head) :]]
+
+
+def fit(row: Row, limit: int, scored: bool = False) -> Row:
+    """Shorten the prompt, to no less than half the limit, and only then the responses.
+
+    A shortened response has not ended, so it loses its stop token, unless it is to be `scored`
+    there. A row that fits is returned as it is.
+    """
+    longest = max(map(len, row.responses))
+    if len(row.prompt) + longest <= limit:
+        return row
+    prompt = cut_middle(row.prompt, max(limit - longest, limit // 2))
+    room = limit - len(prompt)
+    responses = [
+        [*r[: room - 1], r[-1]] if scored and len(r) > room else r[:room] for r in row.responses
+    ]
+    return Row(prompt, responses, row.trained and row.trained[:room])
+
+
+def encode_rows(
+    records: Iterable[Record], tokenizer: Tokenizer, limit: int, scored: bool, notes: Counter[str]
+) -> Iterator[Row]:
+    """Rows to train on. `notes` counts those that were shortened or dropped."""
+    for chunk in _chunks(records):
+        for record, row in zip(chunk, _encode(chunk, tokenizer, scored), strict=True):
+            if record.document:  # in windows that overlap by the one token that isn't predicted
+                ids = [*row.prompt, *row.responses[0]]
+                for start in range(0, len(ids) - 1, limit - 1):
+                    yield Row(ids[start : start + 1], [ids[start + 1 : start + limit]])
+                continue
+            fitted = fit(row, limit, scored)
+            if len(row.responses) == 2 and fitted.responses[0] == fitted.responses[1]:
+                when = "" if row.responses[0] == row.responses[1] else f" within {limit} tokens"
+                notes[f"dropped: chosen and rejected are identical{when}"] += 1
+            elif not all(map(len, row.responses)):
+                notes["dropped: a response is both empty and marked as cut off"] += 1
+            else:
+                notes[f"truncated to {limit} tokens"] += fitted is not row
+                yield fitted
+
+
+def encode_queries(
+    records: Iterable[Record], tokenizer: Tokenizer, max_length: int, new: int, notes: Counter[str]
+) -> list[Query]:
+    """Prompts that leave room for `new` tokens within `max_length`."""
+    context = tokenizer.context
+    if new >= min(max_length, context):
+        limit = (
+            f"the model's context of {context}" if new >= context else f"--max-length {max_length}"
+        )
+        raise UserError(f"--max-new-tokens {new} leaves no room for a prompt in {limit}: lower it")
+    queries = []
+    for chunk in _chunks(records):
+        for record, ids in zip(chunk, tokenizer.prompts([r.prompt for r in chunk]), strict=True):
+            notes[f"truncated to {max_length - new} tokens"] += len(ids) > max_length - new
+            queries.append(Query(array("i", cut_middle(ids, max_length - new)), record))
+    if (longest := max((len(query.ids) for query in queries), default=0)) + new > context:
+        raise UserError(
+            f"a prompt of {longest} tokens and --max-new-tokens {new} exceed the model's context "
+            f"of {context}: lower that, or give --max-length {context} to shorten long prompts"
+        )
+    names = dict.fromkeys(name for query in queries for name in query.record.columns)
+    for query in queries:  # so that a reward gets the same columns with every batch
+        query.record.columns = names | query.record.columns
+    return queries
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """The tokenizer uses every core on a list of texts."""
+    records = iter(records)
+    while chunk := list(islice(records, 512)):
+        yield chunk
+
+
+def _encode(records: list[Record], tokenizer: Tokenizer, scored: bool) -> Iterator[Row]:
+    prompts = tokenizer.prompts([r.responses[0] if r.document else r.prompt for r in records])
+    pairs = [(r.prompt, "" if r.document else text) for r in records for text in r.responses]
+    encoded = iter(tokenizer.responses([p for p, _ in pairs], [text for _, text in pairs], scored))
+    for record, prompt in zip(records, prompts, strict=True):
+        responses = [next(encoded) for _ in record.responses]
+        trained = None
+        history = [] if isinstance(record.prompt, str) else record.prompt
+        answered = any(message["role"] == "assistant" for message in history)
+        if record.document and prompt[-1] in tokenizer.stop_ids and len(prompt) > 1:
+            prompt = prompt[:-1]  # the text has an EOS of its own
+        elif len(responses) == 1 and not scored and answered:  # SFT trains on those answers too
+            answer = {"role": "assistant", "content": record.responses[0]}
+            prompt, responses[0], trained = tokenizer.conversation([*history, answer])
+        if not scored:
+            responses = [
+                r if end else r[:-1] for r, end in zip(responses, record.finished, strict=True)
+            ]
+        yield Row(prompt, responses, trained and trained[: len(responses[0])])

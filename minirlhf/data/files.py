@@ -1,0 +1,124 @@
+"""A data file -> its rows, each a dict, with the line that it starts on."""
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from minirlhf import hub
+from minirlhf.console import UserError
+
+Rows = Iterator[tuple[int, Any]]
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+
+
+class BrokenRow(Exception):
+    """Raised with the line and what is wrong there."""
+
+
+def read_rows(name: str, whole_text: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields ("file, line N", row). A .txt file is a row per line, or one if `whole_text`."""
+    path = hub.data_file(name)
+    kind = Path(name.lower().removesuffix(".gz")).suffix
+    if kind not in FORMATS:
+        raise UserError(f"{name}: a data file's name must end in one of {', '.join(FORMATS)}")
+    unit = "row" if kind == ".parquet" else "line"
+    try:
+        for line, row in _parquet(path) if kind == ".parquet" else _text(path, kind, whole_text):
+            if not isinstance(row, dict):
+                raise BrokenRow(line, f"a row must be a JSON object, not {type(row).__name__}")
+            if any(value not in (None, "") for value in row.values()):
+                yield f"{name}, {unit} {line}", row
+    except BrokenRow as error:
+        raise UserError(f"{name}, {unit} {error.args[0]}: {error.args[1]}") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{name} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
+    except RecursionError:
+        raise UserError(f"{name} is nested more than about 1,000 levels deep") from None
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UserError(f"{name} can't be read: {error}") from None
+
+
+def _text(path: Path, kind: str, whole_text: bool) -> Rows:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        if kind == ".txt":
+            lines = [file.read()] if whole_text else (line.rstrip("\n") for line in file)
+            yield from ((n, {"text": text}) for n, text in enumerate(lines, 1) if text.strip())
+            return
+        first = next(((n, text) for n, text in enumerate(file, 1) if text.strip(" \t\n,;")), None)
+        if first:
+            yield from (_table if kind in (".csv", ".tsv") else _json)(file, *first)
+
+
+def _json(file: IO[str], start: int, first: str) -> Rows:
+    """JSON Lines, which are streamed; or an array, or objects one after another."""
+    decoder = json.JSONDecoder()
+    lines = first.strip().startswith("{") and first.strip().endswith("}")
+    texts = enumerate(chain([first], file), start) if lines else [(start, first + file.read())]
+    for line, text in texts:
+        yield from _json_values(decoder, line, text)
+
+
+def _json_values(decoder: json.JSONDecoder, start: int, text: str) -> Rows:
+    end = len(text.rstrip())
+    at = len(text) - len(text.lstrip())
+    if text.startswith("[", at):
+        if text[end - 1] != "]":
+            raise BrokenRow(start + text.count("\n", 0, end), "the array does not end with ]")
+        at, end = at + 1, end - 1
+    line, counted, content = start, 0, re.compile(r"[^\s,]")
+    while found := content.search(text, at, end):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, at = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            where = start + text.count("\n", 0, min(error.pos, end))
+            raise BrokenRow(where, f"not valid JSON ({error.msg})") from None
+        yield line, value
+
+
+def _table(file: IO[str], start: int, first: str) -> Rows:
+    csv.field_size_limit(2**31 - 1)
+    delimiter = max(",;\t", key=lambda mark: len(next(csv.reader([first], delimiter=mark))))
+    reader = csv.reader(chain([first], file), delimiter=delimiter, strict=True)
+    line = start
+    try:
+        header = [name.strip() for name in next(reader)]
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise BrokenRow(line, f'there are two columns named "{twice[0]}"')
+        line = start + reader.line_num
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                if len(cells) < len(header) and header[len(cells)]:
+                    raise BrokenRow(line, f'the row ends before "{header[len(cells)]}"')
+                if any(cells[len(header) :]):
+                    raise BrokenRow(line, f"more cells than columns: quote any {delimiter!r}")
+                yield line, {k: _cell(v, line) for k, v in zip(header, cells, strict=False) if k}
+            line = start + reader.line_num
+    except csv.Error as error:
+        raise BrokenRow(line, f"a quotation mark is out of place ({error})") from None
+
+
+def _cell(text: str, line: int) -> Any:
+    """A cell's text or, if it holds a list of messages, that list."""
+    if not re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""", text):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise BrokenRow(line, "messages in a cell must be JSON, with double quotes") from None
+
+
+def _parquet(path: Path) -> Rows:
+    try:
+        from pyarrow.parquet import ParquetFile
+    except ImportError:
+        raise UserError("Parquet files need pyarrow: pip install pyarrow") from None
+    batches = ParquetFile(path).iter_batches(batch_size=1024)
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)

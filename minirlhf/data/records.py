@@ -1,0 +1,245 @@
+"""Rows of every common shape -> one kind of record."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minirlhf.chat import Messages, Prompt, shared_length
+from minirlhf.console import UserError
+from minirlhf.data.files import read_rows
+
+# What the reader wants of each row. "any" is a pair if the row has one, and else a completion.
+Need = Literal["prompt", "completion", "pair", "any"]
+
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ALIASES = {
+    "response": "completion",
+    "output": "completion",
+    "preferred_output": "chosen",
+    "non_preferred_output": "rejected",
+    "conversations": "messages",
+    "conversation": "messages",
+    "context": "input",
+}
+PROMPT_KEYS = ("prompt", "messages", "instruction")
+KEYS = (*PROMPT_KEYS, "input", "system", "text", "completion", "chosen", "rejected")
+MARKER = "\n\nAssistant:"
+
+
+@dataclass
+class Record:
+    prompt: Prompt
+    responses: tuple[str, ...] = ()  # none, a completion, or (chosen, rejected)
+    finished: tuple[bool, ...] = ()  # False for a response that the row marks as cut off
+    columns: dict[str, Any] = field(default_factory=dict)  # the fields that are not the prompt
+    document: bool = False  # plain text to model: there is no prompt, and it is the one response
+
+
+class BadField(Exception):
+    pass
+
+
+class Unusable(Exception):
+    """A well-formed row that can't be trained on. It is dropped and counted."""
+
+
+def read_records(
+    files: Sequence[str], need: Need, columns: Sequence[str] = (), notes: Counter[str] | None = None
+) -> Iterator[Record]:
+    """`columns` are words like prompt=question. `notes` counts the rows that were dropped."""
+    renames = _renames(columns)
+    for name in files:
+        empty = True
+        for where, row in read_rows(name, whole_text=need == "completion"):
+            empty = False
+            try:
+                yield to_record(row, need, renames)
+            except BadField as error:
+                raise UserError(f"{where}: {error}") from None
+            except Unusable as reason:
+                if notes is None:
+                    raise UserError(f"{where}: {reason}") from None
+                notes[f"dropped: {reason}"] += 1
+        if empty:
+            raise UserError(f"{name} has no rows")
+
+
+def to_record(row: dict[str, Any], need: Need, renames: dict[str, str] | None = None) -> Record:
+    fields = _Fields(row, renames or {})
+    pair = need == "pair" or (need == "any" and "rejected" in fields)
+    keys = (
+        ["chosen", "rejected"] if pair else [k for k in ("completion", "chosen") if k in fields][:1]
+    )
+    prompt = _prompt(fields)
+
+    if prompt is None and "text" in fields and not keys:
+        text = fields.text("text")
+        if need == "prompt":
+            return Record(text, columns=fields.others("text"))
+        return Record("", (text,), (True,), fields.others("text"), document=True)
+
+    responses: list[str] = []
+    if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        prompt, responses = prompt[:-1], [prompt[-1]["content"]]
+    if need == "prompt" and prompt is not None and not isinstance(fields.get("chosen"), list):
+        pass  # the responses don't matter, and tell nothing of the prompt
+    elif keys and not all(isinstance(fields.require(key), str) for key in keys):
+        prompt, responses = _split_conversations(prompt, fields, keys)
+    elif prompt is None:
+        prompt, responses = _split_transcripts(fields)
+    elif keys:
+        responses = [fields.text(key) for key in keys]
+    elif not responses:
+        raise fields.missing("completion")
+
+    if need == "prompt":
+        return Record(prompt, columns=fields.others(*PROMPT_KEYS))
+    marks = [f"{key}_finished" for key in keys] if "chosen" in keys else ["finished"]
+    finished = [str(fields.get(mark)).lower() not in ("false", "0") for mark in marks]
+    responses = responses[: len(marks)]
+    others = fields.others(*PROMPT_KEYS, *keys)
+    return Record(prompt, tuple(responses), tuple(finished), others)
+
+
+class _Fields:
+    """A row whose keys are found in any case, and under their other names."""
+
+    def __init__(self, row: dict[str, Any], renames: dict[str, str]) -> None:
+        self.row = row
+        lower: dict[str, str] = {}
+        for key in row:
+            if lower.setdefault(name := key.strip().lower(), key) != key and name in KEYS:
+                raise BadField(f'both "{lower[name]}" and "{key}" are here: keep one')
+        for ours, theirs in renames.items():
+            if theirs not in lower:
+                raise BadField(f"--columns {ours}={theirs}, but the keys are {', '.join(row)}")
+        rest = {k: key for k, key in lower.items() if k not in renames.values()}
+        if renames.keys() & set(PROMPT_KEYS):  # the user has said where the prompt is
+            rest = {k: key for k, key in rest.items() if ALIASES.get(k, k) not in PROMPT_KEYS}
+        self.names = {ALIASES[k]: key for k, key in rest.items() if k in ALIASES} | rest
+        self.names |= {ours: lower[theirs] for ours, theirs in renames.items()}
+
+    def get(self, key: str) -> Any:
+        return self.row[self.names[key]] if key in self.names else None
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def missing(self, key: str) -> BadField:
+        if key in self.names:
+            return BadField(f'"{self.names[key]}" is null')
+        return BadField(
+            f'there is no "{key}" among the keys {", ".join(self.row)[:200]}. '
+            f"If it has another name, give --columns {key}=NAME"
+        )
+
+    def require(self, key: str) -> Any:
+        if key not in self:
+            raise self.missing(key)
+        return self.get(key)
+
+    def text(self, key: str) -> str:
+        return _text(self.require(key), self.names[key])
+
+    def messages(self, key: str) -> Messages:
+        return _messages(self.require(key), self.names[key])
+
+    def others(self, *used: str) -> dict[str, Any]:
+        taken = {self.names.get(key) for key in used}
+        return {key: value for key, value in self.row.items() if key not in taken}
+
+
+def _renames(columns: Sequence[str]) -> dict[str, str]:
+    renames = {}
+    for word in (word for words in columns for word in words.split(",")):
+        ours, _, theirs = (part.strip().lower() for part in word.partition("="))
+        if ALIASES.get(ours, ours) not in KEYS or not theirs:
+            raise UserError(f"--columns {word}: write KEY=NAME, KEY being one of {', '.join(KEYS)}")
+        renames[ALIASES.get(ours, ours)] = theirs
+    return renames
+
+
+def _text(value: Any, key: str) -> str:
+    if not isinstance(value, str):
+        raise BadField(f'"{key}" must be text, not {repr(value)[:60]}')
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise BadField(f'"{key}" holds half of a surrogate pair, which is no character') from None
+    return value
+
+
+def _messages(value: Any, key: str) -> Messages:
+    entries = [value] if isinstance(value, dict) else value
+    if not (isinstance(entries, list) and entries and all(isinstance(e, dict) for e in entries)):
+        raise BadField(f'"{key}" must be text or a list of messages, not {repr(value)[:60]}')
+    messages = []
+    for entry in entries:
+        if entry.get("tool_calls"):
+            raise BadField(f'"{key}" has tool_calls, which are not supported: write them as text')
+        entry = {name.lower(): part for name, part in entry.items()}
+        role = _text(entry.get("role", entry.get("from")), f"{key}.role").lower()
+        content = entry.get("content", entry.get("value"))
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            content = "".join(_text(part.get("text"), f"{key}.content.text") for part in content)
+        messages.append(
+            {"role": ROLES.get(role, role), "content": _text(content, f"{key}.content")}
+        )
+    return messages
+
+
+def _prompt(fields: _Fields) -> Prompt | None:
+    given = fields.get("input")
+    if isinstance(given, dict):  # OpenAI's DPO shape
+        return _messages(given.get("messages"), "input.messages")
+    if fields.get("messages"):
+        messages = fields.messages("messages")
+    elif "instruction" in fields and "prompt" not in fields:
+        messages = []
+        for turn in fields.get("history") or []:
+            if not isinstance(turn, list) or len(turn) != 2:
+                raise BadField('"history" must be a list of [question, answer]')
+            for role, text in zip(("user", "assistant"), turn, strict=True):
+                messages.append({"role": role, "content": _text(text, "history")})
+        parts = [fields.text("instruction"), fields.text("input") if given else ""]
+        messages.append({"role": "user", "content": "\n\n".join(filter(None, parts))})
+    elif isinstance(fields.get("prompt"), list):
+        messages = fields.messages("prompt")
+    else:
+        return fields.text("prompt") if "prompt" in fields else None
+    if fields.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": fields.text("system")})
+    return messages
+
+
+def _split_conversations(
+    prompt: Prompt | None, fields: _Fields, keys: list[str]
+) -> tuple[Messages, list[str]]:
+    """Each response is a list of messages, which may or may not repeat the prompt."""
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
+    prompts, responses = [], []
+    for key in keys:
+        *before, last = fields.messages(key)
+        if last["role"] != "assistant":
+            raise BadField(f'"{key}" must end with a message from the assistant')
+        whole = before and before[0]["role"] != "assistant"
+        if whole and given and given[0]["role"] == "system" and before[0]["role"] != "system":
+            before = given[:1] + before
+        prompts.append(before if whole else given + before)
+        responses.append(last["content"])
+    if not prompts[0]:
+        raise fields.missing("prompt")
+    if prompts[0] != prompts[-1]:
+        raise Unusable("the two conversations differ before their last message")
+    return prompts[0], responses
+
+
+def _split_transcripts(fields: _Fields) -> tuple[str, list[str]]:
+    """HH-RLHF. A response may itself hold the marker, so look only in what both texts share."""
+    texts = [fields.text(key) for key in ("chosen", "rejected") if key in fields]
+    start = texts[0].rfind(MARKER, 0, shared_length(texts[0], texts[-1])) if texts else -1
+    if start < 0:
+        raise fields.missing("prompt")
+    end = start + len(MARKER)
+    return texts[0][:end], [text[end:] for text in texts]
