@@ -1,0 +1,74 @@
+"""Choosing the device, and the precision for each model."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from minirlhf import losses
+from minirlhf.batch import Row, pack
+from minirlhf.console import UserError
+from minirlhf.model import Transformer
+
+BF16_TOLERANCE = 0.05  # nats per token, or units of score
+
+
+def use_huge_pages() -> None:
+    """A large CPU tensor is fresh memory, and at 4 kB a page, faulting it in is a tenth of a step.
+
+    PyTorch reads this when it makes its first tensor.
+    """
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        alone = int(os.environ.get("WORLD_SIZE", "1")) == 1  # DDP doesn't run on MPS
+        mps = alone and torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    present += ["mps"] * torch.backends.mps.is_available()
+    if name not in present:
+        raise UserError(f"--device {name} is not available; this machine has {', '.join(present)}")
+    if name.startswith("cuda"):
+        torch.cuda.set_device(name)
+    return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 products run in hardware. Emulated, they are several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@torch.no_grad()
+def bf16_error(model: Transformer) -> float:
+    """How far bf16 moves the model's log-probs or scores, on a few rows of random ids.
+
+    The rows are fixed, so every process and every command comes to the same answer.
+    """
+    c, before = model.config, model.dtype
+    generator = torch.Generator().manual_seed(0)
+    lines = torch.randint(c.vocab_size, (4, min(32, c.context)), generator=generator).tolist()
+    batch = pack([Row(ids[:1], [ids[1:]]) for ids in lines], model.device)
+
+    def outputs(dtype: torch.dtype) -> Tensor:
+        model.compute_in(dtype)
+        if c.outputs:
+            return model.scores(batch)
+        return losses.log_softmax(
+            model(batch, batch.states).to(dtype) @ model.vocabulary_matrix().T
+        )
+
+    exact, rounded = outputs(torch.float32), outputs(torch.bfloat16)
+    model.compute_in(before)
+    error = (rounded - exact).abs()
+    return (error if c.outputs else (exact.exp() * error).sum(-1)).mean().item()
+
+
+def choose_precision(model: Transformer) -> str:
+    return "bf16" if has_bf16(model.device) and bf16_error(model) < BF16_TOLERANCE else "fp32"

@@ -1,0 +1,114 @@
+"""Running models over a global batch: on the device, in micro-batches, across processes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minirlhf import distributed, hardware
+from minirlhf.batch import Batch, Row, pack
+from minirlhf.console import say
+from minirlhf.flags import Settings
+from minirlhf.model import Transformer
+from minirlhf.sampler import Sampling, generate
+
+# A token in the KV cache takes at most a sixteenth of the memory of one being trained on.
+CACHED_PER_TRAINED_TOKEN = 16
+
+
+def generator(*key: int) -> torch.Generator:
+    """Random numbers that depend on the key alone, such as (seed, step): no state to save."""
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
+
+def fill(numbers: Sequence[int], costs: Sequence[int], limit: int) -> list[list[int]]:
+    """Cut the numbers, in order, into groups that cost at most `limit`, or are a single item."""
+    groups: list[list[int]] = []
+    room = 0
+    for number in numbers:
+        if not groups or costs[number] > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(number)
+        room -= costs[number]
+    return groups
+
+
+class Runtime:
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        hardware.use_huge_pages()
+        self.device = hardware.find_device(self.settings.device)
+        self.choices: dict[str, Any] = {}  # what `auto` decided; a resumed run decides the same
+
+    def place(self, model: Transformer, role: str = "model") -> Transformer:
+        """Move a model to the device and set its precision."""
+        model.to(self.device)
+        precision: str = self.settings.precision
+        if precision == "auto":
+            key = f"{role} precision"
+            if key not in self.choices:  # machines may differ, and all follow the first
+                self.choices[key] = distributed.gather(hardware.choose_precision(model))[0]
+            precision = self.choices[key]
+        say(f"The {role} runs on {self.device.type} in {precision}.")
+        return model.compute_in(torch.bfloat16 if precision == "bf16" else torch.float32)
+
+    def micro_batches(self, rows: Sequence[Row], only: Sequence[int] | None = None) -> list[Batch]:
+        """This process's share of the rows, or of those whose numbers are in `only`."""
+        only = range(len(rows)) if only is None else only
+        costs = [row.tokens for row in rows]
+        mine = [only[i] for i in distributed.my_share([costs[n] for n in only])]
+        firsts = [0, *accumulate(len(row.responses) for row in rows)]
+        return [
+            pack(
+                [rows[n] for n in group],
+                self.device,
+                index=[i for n in group for i in range(firsts[n], firsts[n + 1])],
+            )
+            for group in fill(mine, costs, self.settings.micro_batch_tokens)
+        ]
+
+    @torch.no_grad()
+    def infer(self, function: Callable[[Batch], Tensor], rows: Sequence[Row]) -> Tensor:
+        """`function` over all rows, with no gradients: [responses] or [responses, time, ...]."""
+        mine = [(batch.index.cpu(), function(batch).cpu()) for batch in self.micro_batches(rows)]
+        parts = [part for theirs in distributed.gather(mine) for part in theirs]
+        sizes = [max(axis) for axis in zip(*(part.shape[1:] for _, part in parts), strict=True)]
+        whole = parts[0][1].new_zeros(sum(len(row.responses) for row in rows), *sizes)
+        for index, part in parts:
+            corner: tuple[Any, ...] = (index, *map(slice, part.shape[1:]))
+            whole[corner] = part
+        return whole.to(self.device)
+
+    def sample(
+        self,
+        model: Transformer,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        draws: torch.Generator,
+        group: int = 1,
+    ) -> list[Row]:
+        """`group` responses to each prompt, the same however the work is divided."""
+        uniform = torch.rand(len(prompts), group, sampling.max_new_tokens, generator=draws)
+        costs = [group * (len(prompt) + sampling.max_new_tokens) for prompt in prompts]
+
+        def work(mine: list[int]) -> list[Row]:
+            rows: dict[int, Row] = {}
+            for part in self._cacheable(mine, costs):
+                sampled = generate(model, [prompts[n] for n in part], sampling, uniform[part])
+                rows.update(zip(part, sampled, strict=True))
+            return [rows[n] for n in mine]
+
+        return distributed.share(work, costs)
+
+    def _cacheable(self, numbers: list[int], costs: list[int]) -> Iterator[list[int]]:
+        """Groups of like length, since a cache gives each of its rows room for the longest."""
+        numbers = sorted(numbers, key=lambda n: -costs[n])
+        while numbers:
+            limit = CACHED_PER_TRAINED_TOKEN * self.settings.micro_batch_tokens
+            count = max(1, limit // costs[numbers[0]])
+            yield numbers[:count]
+            numbers = numbers[count:]
