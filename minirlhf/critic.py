@@ -1,0 +1,80 @@
+"""PPO's critic: the value of the state before each response token."""
+
+import torch
+from torch import Tensor, nn
+
+from minirlhf.batch import Batch, Row, pack
+from minirlhf.console import UserError
+from minirlhf.flags import TrainSettings
+from minirlhf.model import Transformer
+from minirlhf.ppo import RewardScale
+from minirlhf.pretrained import load_config, load_model, load_tokenizer
+from minirlhf.runtime import Runtime
+from minirlhf.tokenizer import Tokenizer
+
+
+class HeadCritic(nn.Module):
+    """A linear head on the policy's own hidden states."""
+
+    # A new head has far to go, and the policy's learning rate is made for small steps.
+    SPEED_UP = 5
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(()))
+        self.center, self.spread = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+
+    def forward(self, batch: Batch, policy_hidden: Tensor) -> Tensor:
+        """[responses, time]"""
+        features = (policy_hidden - self.center) / self.spread
+        return batch.unpack(self.SPEED_UP * (features @ self.weight + self.bias))
+
+    @torch.no_grad()
+    def calibrate(self, runtime: Runtime, policy: Transformer, rows: list[Row]) -> None:
+        """A few of a transformer's channels are hundreds of times the rest: even them out."""
+        batches = (pack([row], runtime.device) for row in rows[:16])
+        hidden = torch.cat([policy(batch, batch.states) for batch in batches])
+        floor = 0.1 * hidden.abs().mean() + 1e-6
+        self.center.copy_(hidden.mean(0))
+        self.spread.copy_(hidden.std(0, correction=0).clamp(min=floor))
+
+
+class ModelCritic(nn.Module):
+    """A transformer of its own, with a score head."""
+
+    def __init__(self, model: Transformer, normalize: bool) -> None:
+        super().__init__()
+        self.model, self.normalize = model, normalize
+        self.bias = nn.Parameter(torch.zeros(()))
+
+    def forward(self, batch: Batch, policy_hidden: Tensor) -> Tensor:
+        """[responses, time]"""
+        return batch.unpack(self.model.score(self.model(batch, batch.states))[:, 0] + self.bias)
+
+    @torch.no_grad()
+    def calibrate(self, runtime: Runtime, policy: Transformer, rows: list[Row]) -> None:
+        """A critic that was a reward model speaks in raw scores. Scale it as the reward is."""
+        if self.normalize:
+            scale = RewardScale.fit(runtime.infer(self.model.scores, rows))
+            self.model.score.weight.div_(scale.std)
+            self.bias.fill_(-scale.mean / scale.std)
+
+
+Critic = HeadCritic | ModelCritic
+
+
+def load_critic(
+    name: str | None, cfg: TrainSettings, tokenizer: Tokenizer, runtime: Runtime, normalize: bool
+) -> Critic:
+    """`name` is a reward model, a language model that gets a new head, or None."""
+    policy = load_config(cfg.model)
+    if name is None:
+        return HeadCritic(policy.embed_width).to(runtime.device)
+    config = load_config(name, "new score")
+    theirs, ours = (t.files.tokenizer.get_vocab() for t in (load_tokenizer(name), tokenizer))
+    if not ours.items() <= theirs.items() or config.vocab_size < policy.vocab_size:
+        raise UserError(f"--critic {name} needs the policy's vocabulary: give another, or none")
+    if config.context < min(cfg.max_length, policy.context):
+        raise UserError(f"--critic {name} reads {config.context} tokens: set --max-length to that")
+    model = runtime.place(load_model(name, "new score"), "critic")
+    return ModelCritic(model, normalize).to(runtime.device)
