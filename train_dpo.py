@@ -1,0 +1,106 @@
+"""Direct preference optimisation: learn from pairs, with no reward model and no sampling.
+
+    python train_dpo.py --model runs/sft/model --data pairs.jsonl --out runs/dpo
+    torchrun --nproc-per-node 8 train_dpo.py ...
+
+The policy that PPO seeks is pi_ref exp(r / beta), up to a constant. So beta log(pi / pi_ref) is
+itself a reward, and DPO fits that to the preferences as one would a reward model.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from minirlhf import losses
+from minirlhf.batch import Batch, Row
+from minirlhf.console import UserError
+from minirlhf.data.dataset import load_rows
+from minirlhf.flags import TrainSettings, flag
+from minirlhf.launch import launch
+from minirlhf.logits import logprobs
+from minirlhf.model import Transformer
+from minirlhf.optim import Loss, Optimizer, evaluate
+from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.run import Run
+
+
+@dataclass(kw_only=True)
+class Config(TrainSettings):
+    lr: float = flag(1e-5, "peak learning rate", at_least=0)
+    beta: float = flag(0.1, "higher keeps the policy nearer to where it started", above=0)
+    loss: Literal["sigmoid", "ipo"] = flag("sigmoid", "DPO's own loss, or IPO's bounded one")
+    label_smoothing: float = flag(0.0, "chance that a label is wrong", at_least=0, below=0.5)
+    nll_weight: float = flag(0.0, "of an SFT loss that holds the chosen response up", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_smoothing and self.loss != "sigmoid":
+            raise UserError("--label-smoothing applies only to --loss sigmoid")
+
+
+def train(cfg: Config, run: Run) -> None:
+    runtime, tokenizer = run.runtime, load_tokenizer(cfg.model)
+    data = load_rows(cfg, tokenizer, "pair")
+    policy = runtime.place(load_model(cfg.model), "policy")
+    reference = policy.frozen()
+    optimizer = Optimizer(runtime, [policy], cfg.lr, data.steps)
+
+    # The reference never changes, so it runs once for each pair, when that pair is first used.
+    known = torch.full((len(data.items), 2), torch.nan)
+    known_held_out = torch.full((len(data.held_out), 2), torch.nan)
+
+    def loss_for(rows: Sequence[Row], table: Tensor, numbers: list[int]) -> Loss:
+        new = table[numbers, 0].isnan().nonzero().flatten().tolist()
+        if new:
+            logp = runtime.infer(partial(response_logprobs, reference), [rows[i] for i in new])
+            table[[numbers[i] for i in new]] = logp.view(-1, 2).cpu()
+        return partial(pair_loss, cfg, policy, table[numbers].flatten().to(runtime.device))
+
+    run.begin(data, optimizer, known=known, known_held_out=known_held_out)
+    for step in run.steps():
+        rows = data.batch(step)
+        run.log(optimizer.update(step, loss_for(rows, known, data.numbers(step)), rows))
+        if run.time_to_evaluate:
+            loss = loss_for(data.held_out, known_held_out, list(range(len(data.held_out))))
+            run.log(evaluate(runtime, loss, data.held_out), "eval_")
+    run.export("model", policy, tokenizer)
+
+
+def response_logprobs(model: Transformer, batch: Batch) -> Tensor:
+    """[responses]: log pi(response | prompt). Each pair's chosen comes before its rejected."""
+    return losses.sequence_logprobs(logprobs(model, batch), batch.mask)
+
+
+def pair_loss(
+    cfg: Config, policy: Transformer, reference_logp: Tensor, batch: Batch
+) -> dict[str, Tensor]:
+    """A value for each pair of one micro-batch. The optimiser takes the means."""
+    chosen, rejected = response_logprobs(policy, batch).view(-1, 2).unbind(-1)
+    ref_chosen, ref_rejected = batch.take(reference_logp).view(-1, 2).unbind(-1)
+    if cfg.loss == "sigmoid":
+        loss = losses.dpo_loss(
+            chosen, rejected, ref_chosen, ref_rejected, cfg.beta, cfg.label_smoothing
+        )
+    else:
+        loss = losses.ipo_loss(chosen, rejected, ref_chosen, ref_rejected, cfg.beta)
+    nll = -chosen / batch.mask[::2].sum(-1)  # per token of the chosen response
+
+    reward_chosen = cfg.beta * (chosen - ref_chosen)
+    reward_rejected = cfg.beta * (rejected - ref_rejected)
+    return {
+        "loss": loss + cfg.nll_weight * nll,
+        "accuracy": losses.wins(reward_chosen, reward_rejected),
+        "margin": reward_chosen - reward_rejected,
+        "reward_chosen": reward_chosen,
+        "reward_rejected": reward_rejected,
+        "logp_chosen": chosen,
+        "logp_rejected": rejected,
+    }
+
+
+if __name__ == "__main__":
+    launch(Config, train)

@@ -1,0 +1,48 @@
+"""Supervised fine-tuning: raise the likelihood of the responses that you show.
+
+    python train_sft.py --model distilbert/distilgpt2 --data answers.jsonl --out runs/sft
+    torchrun --nproc-per-node 8 train_sft.py ...
+
+The loss is on responses, and on every assistant turn of a conversation. Plain text is all trained.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from minirlhf import losses
+from minirlhf.batch import Batch
+from minirlhf.data.dataset import load_rows
+from minirlhf.flags import TrainSettings, flag
+from minirlhf.launch import launch
+from minirlhf.logits import logprobs
+from minirlhf.optim import Optimizer, evaluate
+from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.run import Run
+
+
+@dataclass(kw_only=True)
+class Config(TrainSettings):
+    lr: float = flag(1e-4, "peak learning rate", at_least=0)
+
+
+def train(cfg: Config, run: Run) -> None:
+    tokenizer = load_tokenizer(cfg.model)
+    data = load_rows(cfg, tokenizer, "completion")
+    model = run.runtime.place(load_model(cfg.model))
+    optimizer = Optimizer(run.runtime, [model], cfg.lr, data.steps)
+
+    def loss(batch: Batch) -> dict[str, Tensor]:
+        """A value for each token. The optimiser takes the mean."""
+        return {"loss": losses.sft_loss(logprobs(model, batch), batch.mask)}
+
+    run.begin(data, optimizer)
+    for step in run.steps():
+        run.log(optimizer.update(step, loss, data.batch(step)))
+        if run.time_to_evaluate:
+            run.log(evaluate(run.runtime, loss, data.held_out), "eval_")
+    run.export("model", model, tokenizer)
+
+
+if __name__ == "__main__":
+    launch(Config, train)
