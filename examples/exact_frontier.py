@@ -1,0 +1,64 @@
+"""Draw each method's path across the reward-KL plane of the exact task. Needs matplotlib.
+
+python examples/exact_frontier.py docs/frontier.png
+"""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+import train_dpo
+import train_ppo
+from minirlhf.commands import main
+from minirlhf.commands.exact import recipes
+from minirlhf.exact import ExactTask, Measurement
+from minirlhf.flags import parse
+from minirlhf.run import Run
+
+
+def path_of(words: list[str], task: ExactTask) -> list[Measurement]:
+    """Run a trainer, and measure its policy exactly before each step and at the end."""
+    path = []
+
+    class MeasuredRun(Run):
+        def begin(self, data, optimizer, **state) -> None:
+            self.policy = optimizer.models[0]
+            super().begin(data, optimizer, **state)
+
+        def steps(self) -> Iterator[int]:
+            for step in super().steps():
+                path.append(task.measure(self.policy))
+                yield step
+            path.append(task.measure(self.policy))
+
+    script = {"ppo": train_ppo, "dpo": train_dpo}[words[0]]
+    cfg = parse(script.Config, words[1:], None, None)
+    with MeasuredRun(cfg) as run:
+        script.train(cfg, run)
+    return path
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        task, commands = ExactTask.write(folder), recipes(Path(folder))
+        main(commands.pop("rm"))
+        paths = {name: path_of(words, task) for name, words in commands.items() if name != "sft"}
+
+    frontier, (best,) = task.frontier(np.geomspace(0.7, 100, 99)), task.frontier([task.beta])
+    figure, panels = plt.subplots(2, 3, figsize=(10, 6), sharex=True, sharey=True, layout="tight")
+    for panel, (name, path) in zip(panels.flat, paths.items(), strict=True):
+        panel.plot([m.kl for m in frontier], [m.reward for m in frontier], "k", label="frontier")
+        panel.plot(
+            [m.kl for m in path], [m.reward for m in path], ".-", ms=3, lw=0.7, label="steps"
+        )
+        panel.plot(best.kl, best.reward, "r*", ms=11, label="optimum")
+        panel.set_title(f"{name}: ends {path[-1].distance:.4f} nats away", fontsize=10)
+        print(f"{name}: {path[0].distance:.3f} -> {path[-1].distance:.4f} nats from the optimum")
+    panels[0, 0].legend(loc="lower right")
+    figure.supxlabel("KL from the starting model (nats)")
+    figure.supylabel("expected reward")
+    figure.savefig(sys.argv[1] if sys.argv[1:] else "frontier.png", dpi=90)

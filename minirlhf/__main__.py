@@ -1,0 +1,3 @@
+from minirlhf.commands import main
+
+main()

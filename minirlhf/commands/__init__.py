@@ -1,0 +1,39 @@
+"""The `minirlhf` command. A subcommand's module is imported only when it is run."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from minirlhf import __version__
+
+TRAINERS = {
+    "sft": "fine-tune on responses or plain text",
+    "rm": "train a reward model on preference pairs",
+    "dpo": "train a policy on preference pairs",
+    "ppo": "train a policy against a reward",
+}
+TOOLS = {
+    "sample": "show models' responses side by side, or make preference pairs",
+    "score": "score responses, or measure a reward's accuracy on pairs",
+    "exact": "write the task whose optimum is known, or check a model against it",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser("minirlhf", description="RLHF from scratch on PyTorch.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, about in (TRAINERS | TOOLS).items():
+        commands.add_parser(name, help=about)
+    name = parser.parse_args(words[:1]).command
+
+    from minirlhf.launch import clear_errors, launch
+
+    if name in TRAINERS:
+        script = importlib.import_module(f"train_{name}")
+        launch(script.Config, script.train, words[1:], f"minirlhf {name}")
+    else:
+        with clear_errors():
+            importlib.import_module(f"minirlhf.commands.{name}").main(words[1:])

@@ -1,0 +1,55 @@
+"""Write the task whose optimum is known, with commands that train on it; or check a model."""
+
+import argparse
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from minirlhf.console import say
+from minirlhf.exact import BETA, ExactTask
+
+
+def recipes(folder: Path) -> dict[str, list[str]]:
+    """For each method, the words after `minirlhf`. Its run goes in folder/runs/METHOD."""
+    model, runs = f"{folder}/model", folder / "runs"
+    # The optimum is for a fixed beta, and for the reward in its own units.
+    fixed = f"--kl-coef {BETA} --kl-target 0 --no-normalize-reward --max-new-tokens 4"
+    online = ["ppo", "--data", f"{folder}/prompts.jsonl", *fixed.split()]
+    online += "--steps 150 --batch-size 256 --lr 3e-3".split()
+    function = ["--reward", f"{folder}/reward.py:reward"]
+    offline = "--epochs 3 --batch-size 256 --lr 3e-3".split()
+    pairs = ["--data", f"{folder}/pairs.jsonl", *offline]
+    methods = {
+        "ppo": [*online, *function],
+        "ppo-critic": [*online, *function, "--critic", model],
+        "rloo": [*online, *function, "--advantage", "rloo"],
+        "grpo": [*online, *function, "--advantage", "grpo"],
+        "dpo": ["dpo", *pairs, "--beta", str(BETA)],
+        "rm": ["rm", *pairs],
+        "rm-ppo": [*online, "--reward", f"{runs}/rm/model"],
+        "sft": ["sft", "--data", f"{folder}/demonstrations.jsonl", *offline],
+    }
+    common = ["--model", model, "--eval-fraction", "0", "--precision", "fp32"]
+    return {name: [*words, *common, "--out", f"{runs}/{name}"] for name, words in methods.items()}
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("minirlhf exact", description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the task's folder")
+    parser.add_argument("--check", metavar="MODEL", help="print its distance from the optimum")
+    parser.add_argument("--beta", type=float, default=BETA, help=f"to check at (default: {BETA})")
+    args = parser.parse_args(argv)
+    if args.check:
+        print(json.dumps(asdict(ExactTask(args.folder, args.beta).measure(args.check))))
+        return
+
+    task = ExactTask.write(args.folder)
+    start = task.measure(args.folder / "model").distance
+    say(f"The starting model is {start:.3f} nats from the optimum. To get there:")
+    for name, words in recipes(args.folder).items():
+        print(shlex.join(["minirlhf", *words]))
+        if name != "rm":
+            check = ["exact", str(args.folder), "--check", f"{args.folder}/runs/{name}/model"]
+            print(shlex.join(["minirlhf", *check]))
