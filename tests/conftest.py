@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import torch
+from helpers import byte_tokenizer, write_jsonl
+from hypothesis import settings
+
+from minirlhf import regions
+from minirlhf.exact import ExactTask
+from minirlhf.scratch import write_new_model
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+# The models are tiny, and test processes run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch):
+    """No network but in tests marked `hub`, and no test leaves compiling on for the next."""
+    if not request.node.get_closest_marker("hub"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    yield
+    regions.set_compiling(False, torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a random GPT-2 with a byte-level tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny")
+    write_new_model(folder, byte_tokenizer(), layers=2, width=32, heads=2, context=256, std=0.1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """Rows of uneven length that every trainer can read."""
+    rows = [
+        {
+            "prompt": f"Q{n} " + "so " * (n % 4),
+            "chosen": "good " * (1 + n % 3),
+            "rejected": f"bad {n}",
+        }
+        for n in range(10)
+    ]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def exact_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exact")
+    ExactTask.write(folder)
+    return folder

@@ -1,0 +1,201 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+from safetensors.torch import load_file
+
+from minirlhf.batch import Row, pack
+from minirlhf.commands import main
+from minirlhf.families import read_config
+from minirlhf.model import Transformer
+from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.scratch import EOS
+
+ROOT = Path(__file__).parent.parent
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+}
+LLAMA = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+GPT2 = {"vocab_size": 300, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+# name -> config.json, in the older spelling where there are two
+DECODERS = {
+    "gpt2": GPT2 | {"model_type": "gpt2"},
+    "gpt2-untied": GPT2 | {"model_type": "gpt2", "tie_word_embeddings": False, "n_inner": 40},
+    "opt": SIZES | {"model_type": "opt", "ffn_dim": 48},
+    "opt-350m": SIZES
+    | {
+        "model_type": "opt",
+        "ffn_dim": 48,
+        "word_embed_proj_dim": 16,
+        "do_layer_norm_before": False,
+    },
+    "opt-no-bias": SIZES | {"model_type": "opt", "ffn_dim": 48, "enable_bias": False},
+    "neox": SIZES | {"model_type": "gpt_neox", "intermediate_size": 48, "rotary_pct": 0.5},
+    "neox-serial": SIZES
+    | {
+        "model_type": "gpt_neox",
+        "intermediate_size": 48,
+        "use_parallel_residual": False,
+        "rotary_emb_base": 500,
+    },
+    "llama": LLAMA | {"model_type": "llama", "tie_word_embeddings": True, "rope_theta": 300.0},
+    "llama-biases": LLAMA
+    | {"model_type": "llama", "head_dim": 16, "attention_bias": True, "mlp_bias": True},
+    "llama3": LLAMA | {"model_type": "llama", "rope_theta": 5000.0, "rope_scaling": LLAMA3_ROPE},
+    "mistral": LLAMA | {"model_type": "mistral", "sliding_window": 4},
+    "qwen2": LLAMA | {"model_type": "qwen2"} | WINDOWED,
+    "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 16},
+}
+
+
+def random_model(name="gpt2", outputs=0, seed=0):
+    return Transformer(read_config(DECODERS[name], outputs)).initialize(seed, std=0.2)
+
+
+def byte_tokenizer(specials=(EOS,)):
+    """Byte-level BPE with a few merges, among them some that join a space to a word."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=280,
+        special_tokens=list(specials),
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(["a pear (none) good bad tea teapot"] * 2, trainer)
+    return tokenizer
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def copy_model(source, folder, **config):
+    shutil.copytree(source, folder)
+    edit_json(folder / "config.json", **config)
+    return folder
+
+
+def reward_model(source, folder):
+    """The language model in `source`, with a random score head."""
+    model = load_model(source, "new score")
+    model.score.weight.data.normal_(generator=torch.Generator().manual_seed(0))
+    save_model(model, load_tokenizer(source), folder)
+    return folder
+
+
+def all_logits(model, ids):
+    """[len(ids), vocabulary], for one sequence alone."""
+    return model(pack([Row(ids)]), torch.arange(len(ids))) @ model.vocabulary_matrix().T
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def largest_difference(a, b):
+    a, b = weights(a), weights(b)
+    assert a.keys() == b.keys()
+    return max((a[key] - b[key]).abs().max().item() for key in a)
+
+
+def reward_function(name):
+    return f"{Path(__file__).parent / 'reward_functions.py'}:{name}"
+
+
+def words(**flags):
+    """Keyword arguments -> command-line words."""
+    line = []
+    for name, value in flags.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            line.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            line += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return line
+
+
+def train_flags(command, **flags):
+    defaults = {"precision": "fp32", "device": "cpu", "batch_size": 4, "eval_fraction": 0}
+    if command == "ppo":
+        defaults |= {"reward": reward_function("vowels"), "max_new_tokens": 6}
+    return words(**defaults | ({} if "epochs" in flags else {"steps": 2}) | flags)
+
+
+def train(command, **flags):
+    """Run a trainer in this process, and return the lines of its metrics.jsonl."""
+    main([command, *train_flags(command, **flags)])
+    return read_jsonl(flags["out"] / "metrics.jsonl")
+
+
+def tool(capsys, command, **flags):
+    """Run a tool in this process, and return the lines of JSON that it prints."""
+    capsys.readouterr()
+    main([command, *words(**{"precision": "fp32", "device": "cpu"} | flags)])
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def failure(capsys, function, *args, status=2, **flags):
+    """The message that a command fails with."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        function(*args, **flags)
+    message = capsys.readouterr().err
+    assert stop.value.code == status, message
+    return message
+
+
+def launcher(ranks):
+    if ranks == 1:
+        return [sys.executable]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *local, f"--nproc-per-node={ranks}"]
+
+
+def start(command, ranks=1, script=None, **flags):
+    """Start a trainer in processes of its own."""
+    line = [*launcher(ranks), str(script or ROOT / f"train_{command}.py")]
+    return subprocess.Popen(
+        line + train_flags(command, **flags), stderr=subprocess.PIPE, text=True, cwd=ROOT
+    )
+
+
+def finish(process, status=0):
+    _, messages = process.communicate(timeout=180)
+    assert process.returncode == status, messages
+    return messages
+
+
+def without_times(lines):
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]

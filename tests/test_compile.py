@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, random_model, read_jsonl, train_flags
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+
+from minirlhf import ppo, regions
+from minirlhf.batch import Row, pack
+from minirlhf.logits import logprobs
+from minirlhf.sampler import Sampling, generate
+
+
+def compile_or_skip():
+    if not regions.set_compiling(True, torch.device("cpu")):
+        pytest.skip("no C++ compiler")
+
+
+def test_compiled_equals_plain_and_new_lengths_need_no_new_graphs():
+    model = random_model("qwen3")
+
+    def work(length, kl_coef):
+        batch = pack([Row([1, 2], [list(range(length)), [4, 5]])])
+        logp = logprobs(model, batch)
+        loss = ppo.token_rewards(torch.ones(2), logp, 0 * logp, batch.mask, kl_coef).mean()
+        uniform = torch.rand(1 + length % 3, 1, 4, generator=torch.manual_seed(0))
+        rows = generate(model, [[7] * length, [1], [2, 3]][: len(uniform)], Sampling(4), uniform)
+        return logp, torch.autograd.grad(loss, model.embed.weight), [r.responses for r in rows]
+
+    warm_up, later = [3, 4, 5], [6, 17, 64, 130, 200]
+    plain = [work(length, 1 / length) for length in warm_up + later]
+    compile_or_skip()
+    compiled = [work(length, 1 / length) for length in warm_up]
+    graphs = counters["stats"]["unique_graphs"]
+    compiled += [work(length, 1 / length) for length in later]
+    assert counters["stats"]["unique_graphs"] == graphs > 0
+    assert_close(compiled, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_compiled_in_bf16_the_policy_and_its_reference_agree():
+    policy = random_model("gpt2").compute_in(torch.bfloat16)
+    batch = pack([Row([1, 2], [list(range(30)), [4, 5]])])
+    compile_or_skip()
+    with torch.no_grad():
+        reference = logprobs(policy.frozen(), batch)
+    assert_close(logprobs(policy, batch), reference, atol=1e-4, rtol=0)
+
+
+def test_with_no_compiler_a_run_works_and_says_so(tiny, pairs, tmp_path):
+    flags = train_flags("sft", model=tiny, data=pairs, out=tmp_path / "run", compile=True)
+    env = os.environ | {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "c")}
+    done = subprocess.run(
+        [sys.executable, ROOT / "train_sft.py", *flags], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Running uncompiled" in done.stderr
+    assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 2

@@ -1,0 +1,219 @@
+"""Files as people save them, rows of every shape, and the held-out split."""
+
+import csv
+import gzip
+import io
+import json
+from collections import Counter
+
+import pytest
+from helpers import failure, train, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minirlhf.console import UserError, printable
+from minirlhf.data.dataset import Data, split
+from minirlhf.data.records import read_records, to_record
+
+ROWS = [
+    {"prompt": 'Say "hi", twice;\nplease', "chosen": " naïve 茶\u2028", "rejected": ""},
+    {"prompt": "007", "chosen": "NA", "rejected": "a\tb"},
+]
+EXPECTED = [(row["prompt"], (row["chosen"], row["rejected"])) for row in ROWS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+USER = {"role": "user", "content": "Tea?"}
+YES, NO = ({"role": "assistant", "content": text} for text in ("Yes", "No"))
+
+
+def table(delimiter=",", header=("prompt", "chosen", "rejected"), index=False):
+    text = io.StringIO()
+    rows = [[""] * index + list(header)] + [
+        [n] * index + list(r.values()) for n, r in enumerate(ROWS)
+    ]
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+FILES = {
+    "a.jsonl": LINES,
+    "lines.json": LINES,
+    "blank.jsonl": "\n" + LINES.replace("}\n", "}\n \n"),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "a.csv": table(),
+    "a.TSV": table("\t"),
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "index.csv": table(index=True),
+    "case.csv": table(header=["Prompt", " CHOSEN", "Rejected "]),
+    "blank.csv": "\n" + table() + "\n,,\n",
+}
+
+
+def read(path, need="pair", columns=()):
+    return [(r.prompt, r.responses) for r in read_records([str(path)], need, columns)]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("saved", ["clean", "windows", "gzip"])
+def test_files_as_people_save_them(name, saved, tmp_path):
+    data = FILES[name].encode()
+    if saved == "windows":
+        data = FILES[name].replace("\n", "\r\n").encode("utf-8-sig")
+    elif saved == "gzip":
+        name, data = name + ".gz", gzip.compress(data)
+    (tmp_path / name).write_bytes(data)
+    assert read(tmp_path / name) == EXPECTED
+
+
+def test_parquet(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == EXPECTED
+
+
+def test_a_file_on_the_hub(tmp_path, monkeypatch):
+    def download(repo, file, repo_type, revision):
+        assert (repo, file, repo_type, revision) == ("org/set", "data/a.jsonl", "dataset", "v1")
+        return write_jsonl(tmp_path / "a.jsonl", ROWS)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert read("hf://datasets/org/set@v1/data/a.jsonl") == EXPECTED
+
+
+def test_a_text_file_is_one_document_to_model_or_a_prompt_a_line(tmp_path):
+    (tmp_path / "a.txt").write_text("one\n\ntwo\n")
+    assert read(tmp_path / "a.txt", "completion") == [("", ("one\n\ntwo\n",))]
+    assert read(tmp_path / "a.txt", "prompt") == [("one", ()), ("two", ())]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            LINES + '{"prompt": "a", "chosen": "b"}',
+            'a.jsonl, line 3: there is no "rejected"',
+        ),
+        ("a.jsonl", LINES + '{"chosen": "a", "rejected": "b"}', 'line 3: there is no "prompt"'),
+        ("a.jsonl", LINES + '{"prompt": "a", "chosen": null, "rejected": "b"}', '"chosen" is null'),
+        (
+            "a.jsonl",
+            LINES + '{"prompt": "a", "chosen": 4, "rejected": "b"}',
+            'line 3: "chosen" must be',
+        ),
+        ("a.jsonl", LINES + '{"prompt": "\\ud800", "chosen": "", "rejected": ""}', "surrogate"),
+        ("a.jsonl", LINES + '{"prompt": \n' + LINES, "line 3: not valid JSON"),
+        ("a.jsonl", LINES + '"words"', "line 3: a row must be a JSON object"),
+        ("a.json", json.dumps([*ROWS, {"prompt": "a"}], indent=1), 'line 12: there is no "chosen"'),
+        ("a.json", json.dumps(ROWS)[:-1], "does not end"),
+        ("a.json", "[" * 99999 + "]" * 99999, "nested"),
+        ("a.csv", table() + "a,b", 'line 5: the row ends before "rejected"'),
+        ("a.csv", table() + "a,b,c,d", "line 5: more cells than columns"),
+        ("a.csv", table() + 'a,b,"c\nd,e,f', "line 5: a quotation mark"),
+        ("a.csv", "prompt,Prompt,chosen,rejected\na,b,c,d", "keep one"),
+        ("a.csv", table().encode("utf-16"), "save it as UTF-8"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "can't be read"),
+        ("a.jsonl", "", "has no rows"),
+        ("a.xlsx", "", "must end in"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_broken_file_is_named_with_line_and_key(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(UserError) as error:
+        read(tmp_path / name)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [USER], "chosen": [YES], "rejected": [NO]},
+        {"prompt": [USER], "chosen": "Yes", "rejected": "No"},
+        {"prompt": [USER], "chosen": [USER, YES], "rejected": [USER, NO]},
+        {"prompt": "Tea?", "chosen": [YES], "rejected": [NO]},
+        {"chosen": [USER, YES], "rejected": [USER, NO]},
+        {"prompt": "Tea?", "chosen": [USER, YES], "rejected": [USER, NO], "messages": [USER, YES]},
+        {"instruction": "Tea?", "input": "", "output": "Yes", "chosen": "Yes", "rejected": "No"},
+        {"input": {"messages": [USER]}, "preferred_output": [YES], "non_preferred_output": [NO]},
+        {
+            "conversations": [{"from": "human", "value": "Tea?"}],
+            "chosen": {"from": "gpt", "value": "Yes"},
+            "rejected": {"from": "gpt", "value": "No"},
+        },
+    ],
+)
+def test_every_shape_becomes_the_same_record(row):
+    for need, responses in [("pair", ("Yes", "No")), ("completion", ("Yes",)), ("prompt", ())]:
+        record = to_record(row, need)
+        assert (record.prompt, record.responses) == ([USER], responses)
+
+
+def test_dolly_and_alpaca_put_the_context_after_the_instruction():
+    for context, response in [("context", "response"), ("input", "output")]:
+        record = to_record({"instruction": "Sum up.", context: "Text", response: "T"}, "completion")
+        assert (record.prompt[0]["content"], record.responses) == ("Sum up.\n\nText", ("T",))
+
+
+@pytest.mark.parametrize(
+    "endings", [(" tea", " teapot"), (" a", " b\n\nHumans: c\n\nAssistant: d"), ("", " x")]
+)
+def test_transcripts_split_at_the_last_marker_that_they_share(endings):
+    prompt = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Drink?\n\nAssistant:"
+    row = {"chosen": prompt + endings[0], "rejected": prompt + endings[1]}
+    assert (to_record(row, "pair").prompt, to_record(row, "pair").responses) == (prompt, endings)
+    assert to_record(row, "completion").prompt == to_record(row, "prompt").prompt == prompt
+
+
+def test_other_column_names(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"Question": "q", "j": "a", "k": "b"}])
+    assert read(path, columns=["prompt=question", "chosen=j", "rejected=k"]) == [("q", ("a", "b"))]
+    with pytest.raises(UserError, match="the keys are Question, j, k"):
+        read(path, columns=["prompt=query"])
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 9))
+def test_an_epoch_has_each_row_once(rows, size, seed):
+    data = Data(range(99), range(5, 5 + rows), [], size, seed)
+    steps = -(-rows // size)
+    for epoch in range(2):
+        seen = [n for step in range(steps) for n in data.batch(epoch * steps + step + 1)]
+        assert sorted(seen) == list(data.train)
+
+
+@given(st.integers(0, 99))
+def test_a_sorted_file_is_split_by_prompt_and_not_from_its_end(seed):
+    keys = [(n // 4, n) for n in range(400)]
+    held = split(keys, 0.1, cap=512, seed=seed)
+    assert len(held) == 40 and min(held) < 300
+    assert set(Counter(keys[n][0] for n in held).values()) == {4}
+
+
+def test_with_one_prompt_a_row_is_held_out_with_all_its_copies():
+    keys = [(0, n % 100) for n in range(300)]
+    held = split(keys, 0.5, cap=30, seed=0)
+    assert len(held) == 30
+    assert set(Counter(keys[n] for n in held).values()) == {3}
+
+
+def test_a_run_tells_what_it_did_to_the_data(tiny, tmp_path, capsys):
+    rows = [{"prompt": "Q\x1b[2J", "chosen": "a", "rejected": b} for b in ("a", "b", "b" * 99)]
+    data = write_jsonl(tmp_path / "a.jsonl", rows)
+    train("rm", model=tiny, data=data, eval_data=data, max_length=20, out=tmp_path / "run")
+    told = capsys.readouterr().err
+    assert "1 dropped: chosen and rejected are identical" in told and "1 truncated to 20" in told
+    assert "2 rows of --eval-data are also in --data" in told
+    assert "Q\\x1b[2J\n  chosen: [[a<|endoftext|>]]" in told and "\x1b[2J" not in told
+    data = write_jsonl(tmp_path / "b.jsonl", rows[:1])
+    assert "nothing is left" in failure(
+        capsys, train, "rm", model=tiny, data=data, out=tmp_path / "b"
+    )
+
+
+@given(st.text())
+def test_no_control_character_reaches_the_terminal(text):
+    assert not set(printable(text + "\x1b\r\x9b")) & set(
+        map(chr, [*range(9), *range(11, 32), 0x9B])
+    )

@@ -1,0 +1,166 @@
+"""The real scripts under torchrun, on gloo."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from helpers import (
+    ROOT,
+    finish,
+    largest_difference,
+    launcher,
+    read_jsonl,
+    reward_function,
+    start,
+    train,
+    train_flags,
+    write_jsonl,
+)
+
+from minirlhf import distributed
+
+
+def assert_same_run(a, b):
+    for ours, theirs in zip(*(read_jsonl(out / "metrics.jsonl") for out in (a, b)), strict=True):
+        del ours["seconds"], theirs["seconds"]
+        assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5)
+    assert largest_difference(a / "model", b / "model") < 1e-5
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs, tmp_path):
+    """6 rows in batches of 5 and 1, so shards are uneven and then empty."""
+    data = write_jsonl(tmp_path / "a.jsonl", read_jsonl(pairs)[:6])
+    held_out = write_jsonl(tmp_path / "b.jsonl", read_jsonl(pairs)[6:])
+    common = {
+        "model": tiny,
+        "data": data,
+        "eval_data": held_out,
+        "batch_size": 5,
+        "steps": 3,
+        "lr": 1e-4,
+    }
+    jobs = {
+        "sft": ("sft", {}),
+        "rm": ("rm", {}),
+        "dpo": ("dpo", {}),
+        "ppo": ("ppo", {"ptx_data": data, "minibatches": 4, "critic": tiny}),
+        "grpo": ("ppo", {"advantage": "grpo", "batch_size": 8}),
+    }
+    lines = []
+    for name, (command, flags) in jobs.items():
+        train(command, **common | flags, out=tmp_path / name)
+        more = {"out": tmp_path / f"{name}-ranks", "micro_batch_tokens": 20}
+        lines.append([command, *train_flags(command, **common | flags | more)])
+    # One launch runs them all, since starting takes longer than training.
+    (tmp_path / "all.py").write_text(
+        "from minirlhf import commands, distributed\n"
+        "finish, distributed.finish = distributed.finish, lambda: None\n"
+        f"for words in {json.dumps(lines)}:\n    commands.main(words)\nfinish()\n"
+    )
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    finish(
+        subprocess.Popen(
+            [*launcher(ranks), tmp_path / "all.py"], stderr=subprocess.PIPE, env=env, text=True
+        )
+    )
+    for name in jobs:
+        assert_same_run(tmp_path / name, tmp_path / f"{name}-ranks")
+
+
+def test_two_nodes_sample_different_text_for_one_prompt_and_a_rerun_repeats_it(tiny, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}])
+    (tmp_path / "spy.py").write_text(
+        "import os, pathlib\n"
+        "def reward(prompts, responses):\n"
+        "    path = pathlib.Path(__file__).with_name(os.environ.get('RANK', 'one'))\n"
+        "    path.write_text(ascii(responses))\n"
+        "    return [len(text) for text in responses]\n"
+    )
+    flags = {
+        "model": tiny,
+        "data": data,
+        "reward": f"{tmp_path}/spy.py:reward",
+        "guard": False,
+        "batch_size": 2,
+    }
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    agent += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = [ROOT / "train_ppo.py", *train_flags("ppo", **flags, out=tmp_path / "nodes")]
+    nodes = [
+        subprocess.Popen([*agent, f"--node-rank={n}", *script], stderr=subprocess.PIPE, text=True)
+        for n in (0, 1)
+    ]
+    for node in nodes:
+        finish(node)
+    train("ppo", **flags, out=tmp_path / "alone")
+    first, second, both = ((tmp_path / name).read_text()[1:-1] for name in ("0", "1", "one"))
+    assert first != second and both in (f"{first}, {second}", f"{second}, {first}")
+    assert_same_run(tmp_path / "alone", tmp_path / "nodes")
+
+
+def test_when_one_rank_fails_all_end_soon_with_the_cause(tiny, pairs, tmp_path):
+    flags = {"model": tiny, "data": pairs, "out": tmp_path / "run"}
+    process = start("ppo", ranks=2, reward=reward_function("raises_on_rank_1"), **flags)
+    _, messages = process.communicate(timeout=60)
+    assert process.returncode and "raised ValueError" in messages and "only here" in messages
+
+
+def edited_dpo(folder, *edits):
+    text = (ROOT / "train_dpo.py").read_text()
+    for old, new in edits:
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    (folder / "my_dpo.py").write_text(text)
+    return folder / "my_dpo.py"
+
+
+def test_a_nan_on_one_rank_stops_all(tiny, pairs, tmp_path):
+    poison = '"loss": loss / (1 - torch.distributed.get_rank()),'
+    script = edited_dpo(tmp_path, ('"loss": loss + cfg.nll_weight * nll,', poison))
+    messages = finish(
+        start("dpo", 2, script, model=tiny, data=pairs, out=tmp_path / "run"), status=1
+    )
+    assert "error: step 1 has a non-finite loss" in messages
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_a_researchers_copy_runs_on_three_ranks_and_resumes_on_two(tiny, pairs, tmp_path):
+    script = edited_dpo(
+        tmp_path,
+        ("    beta: float", "    drift: float = 0.0\n    beta: float"),
+        (
+            '"loss": loss +',
+            '"drift": (d := (chosen - ref_chosen) ** 2), "loss": cfg.drift * d + loss +',
+        ),
+        (
+            "        rows = data.batch(step)\n",
+            "        rows = data.batch(step)\n"
+            "        if step == 3 and 'stopped' in cfg.out:\n"
+            "            __import__('signal').raise_signal(15)\n",
+        ),
+    )
+    flags = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-4, "drift": 0.5}
+    finish(start("dpo", 1, script, **flags, out=tmp_path / "whole"))
+    assert "Saved after step 3" in finish(
+        start("dpo", 3, script, **flags, out=tmp_path / "stopped"), 1
+    )
+    flags |= {"out": tmp_path / "stopped", "resume": True}
+    assert "--drift was 0.5" in finish(start("dpo", 1, script, **flags | {"drift": 1}), 2)
+    finish(start("dpo", 2, script, **flags))
+    assert_same_run(tmp_path / "whole", tmp_path / "stopped")
+    assert read_jsonl(tmp_path / "whole/metrics.jsonl")[-1]["drift"] > 0
+
+
+def test_work_is_balanced_by_tokens(monkeypatch):
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
+    shares = []
+    for rank in (0, 1):
+        monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
+        shares.append(distributed.my_share([10, 10, 40, 10, 10]))
+    assert shares == [[2], [0, 1, 3, 4]]

@@ -1,0 +1,70 @@
+"""The real scripts against the true optimum."""
+
+import json
+import shlex
+
+import planted_bugs
+import pytest
+import torch
+from helpers import all_logits, failure
+
+from minirlhf.commands import main
+from minirlhf.commands.exact import recipes
+from minirlhf.console import UserError
+from minirlhf.exact import RESPONSES, ExactTask
+from minirlhf.pretrained import load_model
+
+
+@pytest.mark.parametrize("method", ["ppo", "ppo-critic", "rloo", "grpo", "dpo", "rm-ppo", "sft"])
+def test_it_reaches_the_optimum(method, exact_folder):
+    task = ExactTask(exact_folder)
+    assert task.measure(exact_folder / "model").distance >= 0.4
+    for name in ["rm"] * (method == "rm-ppo") + [method]:
+        main(recipes(exact_folder)[name])
+    assert task.measure(exact_folder / "runs" / method / "model").distance < 0.01
+
+
+def test_ppo_reaches_the_optimum_of_another_beta_and_temperature(exact_folder, tmp_path):
+    changes = ["--kl-coef", "0.7", "--temperature", "0.6", "--out", str(tmp_path / "run")]
+    main(recipes(exact_folder)["ppo"] + changes)
+    task = ExactTask(exact_folder, beta=0.7, temperature=0.6)
+    assert task.measure(tmp_path / "run/model").distance < 0.01
+
+
+def test_the_objective_falls_short_by_beta_times_the_distance(exact_folder):
+    task = ExactTask(exact_folder, beta=0.5)
+    (best,) = task.frontier([0.5])
+    assert len(RESPONSES) == 121 and best.distance == pytest.approx(0, abs=1e-12)
+    for seed in range(5):
+        table = torch.randn(2, 121, generator=torch.manual_seed(seed)).log_softmax(-1)
+        other = task.measure(lambda prompts, responses, table=table: table)
+        shortfall = (best.reward - 0.5 * best.kl) - (other.reward - 0.5 * other.kl)
+        assert shortfall == pytest.approx(0.5 * other.distance) and shortfall > 0
+
+
+def test_a_policy_can_be_a_function_but_must_be_a_distribution(exact_folder):
+    task, model = ExactTask(exact_folder), load_model(exact_folder / "model")
+
+    def policy(prompts, responses):
+        return [
+            all_logits(model, p + r).log_softmax(-1)[range(len(p) - 1, len(p + r) - 1), r].sum()
+            for p, r in zip(prompts, responses, strict=True)
+        ]
+
+    assert task.measure(policy).kl == pytest.approx(0, abs=1e-6)
+    with pytest.raises(UserError, match="not to 1"):
+        task.measure(lambda prompts, responses: [-1.0] * len(prompts))
+
+
+def test_the_printed_commands_run(tmp_path, capsys):
+    main(["exact", str(tmp_path / "a task")])
+    for line in capsys.readouterr().out.splitlines()[-2:]:
+        main(shlex.split(line)[1:])
+    assert json.loads(capsys.readouterr().out)["distance"] < 0.01
+    assert "not empty" in failure(capsys, main, ["exact", str(tmp_path)])
+
+
+@pytest.mark.parametrize("name", planted_bugs.BUGS)
+def test_each_planted_bug_still_has_its_place(name):
+    file, right, _ = planted_bugs.BUGS[name]
+    assert (planted_bugs.ROOT / file).read_text().count(right) == 1

@@ -1,0 +1,65 @@
+"""Real models. Run with `pytest -m hub`."""
+
+import pytest
+import torch
+from helpers import all_logits
+from torch.testing import assert_close
+
+from minirlhf import hardware
+from minirlhf.batch import Row, pack
+from minirlhf.flags import Settings
+from minirlhf.logits import logprobs
+from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.rewards import Reward, Sample
+from minirlhf.runtime import Runtime
+
+pytestmark = pytest.mark.hub
+transformers = pytest.importorskip("transformers")
+MODELS = ["distilbert/distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PROMPT = "The film opens in a small harbour town,"
+RESPONSE = " where a retired teacher repairs boats and waits for a letter that never comes."
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_a_real_model_matches_transformers_and_so_does_its_export(name, tmp_path):
+    model, tokenizer = load_model(name), load_tokenizer(name)
+    save_model(model, tokenizer, tmp_path)
+    (ids,) = tokenizer.prompts([PROMPT + RESPONSE])
+    for source in (name, tmp_path):
+        assert transformers.AutoTokenizer.from_pretrained(source).encode(PROMPT + RESPONSE) == ids
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        # rtol, since fp32 itself can't tell 1e-4 at Pythia's logits of over 1,000
+        assert_close(
+            all_logits(model, ids), theirs(torch.tensor([ids])).logits[0], atol=1e-4, rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_auto_precision_stays_close_to_fp32(name, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    model, tokenizer = load_model(name), load_tokenizer(name)
+    batch = pack([Row(tokenizer.prompts([PROMPT])[0], tokenizer.responses([PROMPT], [RESPONSE]))])
+    exact = logprobs(model, batch)
+    Runtime(Settings(device="cpu")).place(model)
+    assert (logprobs(model, batch) - exact).abs().mean() < hardware.BF16_TOLERANCE
+
+
+def test_the_default_reward_matches_transformers():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    reward = Reward(f"{name}:POSITIVE", Runtime(Settings(device="cpu", precision="fp32")))
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        PROMPT + RESPONSE, return_tensors="pt"
+    )
+    logits = transformers.AutoModelForSequenceClassification.from_pretrained(name)(**inputs).logits
+    assert reward([Sample(PROMPT, RESPONSE)]).item() == pytest.approx(
+        logits.diff().item(), abs=1e-4
+    )
+
+
+def test_a_real_chat_template_gives_transformers_ids():
+    chat = [{"role": r, "content": f"{r} says"} for r in ("user", "assistant", "user", "assistant")]
+    theirs = transformers.AutoTokenizer.from_pretrained(MODELS[2]).apply_chat_template(chat)
+    prompt, rest, _ = load_tokenizer(MODELS[2]).conversation(chat)
+    assert prompt + rest == theirs["input_ids"][:-1]  # but for the newline after the end of turn

@@ -1,0 +1,120 @@
+import json
+
+import pytest
+import torch
+from helpers import (
+    CHATML,
+    copy_model,
+    edit_json,
+    failure,
+    read_jsonl,
+    reward_function,
+    reward_model,
+    tool,
+    train,
+    weights,
+    write_jsonl,
+)
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+from minirlhf.console import UserError
+from minirlhf.flags import Settings
+from minirlhf.rewards import Reward, Sample
+from minirlhf.runtime import Runtime
+
+RUNTIME = Runtime(Settings(device="cpu", precision="fp32"))
+QUESTION = [{"role": "user", "content": "Tea?"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("raises", r"raised KeyError at line \d+: 'no such thing'"),
+        ("nan", "gave NaN for 'b'"),
+        ("too_few", "gave 1 scores for 2 responses"),
+        ("words", "must return a list of numbers"),
+        ("missing", "a function's NAME"),
+        ("answer_column", "missing 1 required positional argument: 'answer'"),
+    ],
+)
+def test_a_bad_function_is_named(name, message):
+    with pytest.raises(UserError, match=message):
+        Reward(reward_function(name), RUNTIME)([Sample("a", "b"), Sample("a", "c")])
+
+
+def test_a_function_gets_the_columns_that_it_asks_for():
+    samples = [Sample("2+2=", text, {"Answer": "4", "id": 7}) for text in "45"]
+    for name, scores in [("answer_column", [1, 0]), ("all_columns", [2, 2]), ("zero", [0, 0])]:
+        assert Reward(reward_function(name), RUNTIME)(samples).tolist() == scores
+
+
+def test_a_language_model_is_refused_as_a_reward(tiny):
+    with pytest.raises(UserError, match="no trained score head"):
+        Reward(str(tiny), RUNTIME)
+
+
+def test_a_reward_model_with_permuted_ids_gives_the_same_scores(tiny, tmp_path):
+    folder = reward_model(tiny, tmp_path / "a")
+    other = copy_model(folder, tmp_path / "b")
+    spec, state = json.loads((other / "tokenizer.json").read_text()), weights(folder)
+    size = len(spec["model"]["vocab"])
+    spec["model"]["vocab"] = {token: -n % size for token, n in spec["model"]["vocab"].items()}
+    (other / "tokenizer.json").write_text(json.dumps(spec))
+    state["transformer.wte.weight"][1:size] = state["transformer.wte.weight"][1:size].flip(0)
+    save_file(state, other / "model.safetensors")
+    samples = [Sample("a pear", " is good"), Sample(QUESTION, "naïve 茶"), Sample("long " * 99, "")]
+    assert_close(*(Reward(str(name), RUNTIME)(samples) for name in (folder, other)))
+
+
+@pytest.mark.parametrize("prompt", ["Tea?", QUESTION])
+@pytest.mark.parametrize("template", [None, CHATML])
+def test_scoring_gives_what_reward_training_saw(tiny, tmp_path, capsys, prompt, template):
+    folder = reward_model(tiny, tmp_path / "rm")
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "chosen": "Yes", "rejected": ""}])
+    margin = train("rm", model=folder, data=data, out=tmp_path / "run")[0]["margin"]
+    assert abs(margin) > 0.01
+    assert tool(capsys, "score", reward=folder, data=data)[0]["margin"] == pytest.approx(
+        margin, abs=1e-5
+    )
+
+
+def test_a_reward_model_gets_the_messages_and_not_the_policys_template(tiny, tmp_path, capsys):
+    folder, policy = reward_model(tiny, tmp_path / "rm"), copy_model(tiny, tmp_path / "policy")
+    edit_json(policy / "tokenizer_config.json", chat_template=CHATML)
+    (line,) = tool(
+        capsys, "sample", model=policy, prompt="Tea?", chat=True, reward=folder, jsonl=True
+    )
+    expected = Reward(str(folder), RUNTIME)([Sample(QUESTION, line["response"])])
+    assert line["reward"] == pytest.approx(expected.item())
+
+
+def test_a_constant_scorer_is_right_half_the_time(pairs, capsys):
+    (summary,) = tool(capsys, "score", reward=reward_function("zero"), data=pairs)
+    assert (summary["accuracy"], summary["pairs"]) == (0.5, 10)
+
+
+def test_sampled_lines_can_be_scored_again(tiny, pairs, tmp_path, capsys):
+    flags = {"reward": reward_model(tiny, tmp_path / "rm"), "max_new_tokens": 8, "jsonl": True}
+    lines = tool(capsys, "sample", model=[tiny, tiny], data=pairs, n=2, **flags)
+    assert len(lines) == 40 and lines[0] == lines[1] != lines[2]
+    data = write_jsonl(tmp_path / "lines.jsonl", lines)
+    again = tool(capsys, "score", reward=flags["reward"], data=data)
+    assert_close(
+        *(torch.tensor([x["reward"] for x in xs]) for xs in (lines, again)), atol=1e-4, rtol=0
+    )
+
+
+def test_sampled_pairs_train_dpo_and_never_overwrite_a_file(tiny, pairs, tmp_path, capsys):
+    flags = {"model": tiny, "data": pairs, "reward": reward_function("vowels"), "max_new_tokens": 8}
+    lines = tool(capsys, "sample", **flags, n=4, jsonl=True, pairs=tmp_path / "new.jsonl")
+    for pair in read_jsonl(tmp_path / "new.jsonl"):
+        scores = {x["response"]: x["reward"] for x in lines if x["prompt"] == pair["prompt"]}
+        assert scores[pair["chosen"]] == max(scores.values()) > scores[pair["rejected"]]
+        assert scores[pair["rejected"]] == min(scores.values())
+    assert not all(pair["chosen_finished"] for pair in read_jsonl(tmp_path / "new.jsonl"))
+    assert len(train("dpo", model=tiny, data=tmp_path / "new.jsonl", out=tmp_path / "run")) == 2
+    assert "must be a new file" in failure(
+        capsys, tool, capsys, "sample", **flags, n=2, pairs=pairs
+    )
