@@ -43,7 +43,7 @@ class Config(TrainSettings):
 
 
 def train(cfg: Config, run: Run) -> None:
-    runtime, tokenizer = run.runtime, load_tokenizer(cfg.model)
+    runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
     data = load_rows(cfg, tokenizer, "pair")
     policy = runtime.place(load_model(cfg.model), "policy")
     reference = policy.frozen()

@@ -105,7 +105,7 @@ class Config(TrainSettings):
 
 
 def train(cfg: Config, run: Run) -> None:
-    runtime, tokenizer = run.runtime, load_tokenizer(cfg.model)
+    runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
     data = load_queries(cfg, tokenizer, cfg.max_new_tokens, cfg.group)
     texts = load_texts(cfg.ptx_data, cfg, tokenizer, data.step_tokens / cfg.minibatches)
     reward = Reward(cfg.reward, runtime)

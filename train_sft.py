@@ -27,7 +27,7 @@ class Config(TrainSettings):
 
 
 def train(cfg: Config, run: Run) -> None:
-    tokenizer = load_tokenizer(cfg.model)
+    tokenizer = load_tokenizer(cfg.model, "language")
     data = load_rows(cfg, tokenizer, "completion")
     model = run.runtime.place(load_model(cfg.model))
     optimizer = Optimizer(run.runtime, [model], cfg.lr, data.steps)

@@ -15,6 +15,8 @@ from minirlhf.console import UserError
 Messages = list[dict[str, str]]  # each has a "role" and a "content"
 Prompt = str | Messages
 
+HOLE = "\ufdd1"  # a non-character that stands in for an answer, to find where a template puts it
+
 # For a model with no template of its own: HH-RLHF's layout, with EOS after the last answer.
 FALLBACK_TEMPLATE = (
     "{% for message in messages %}"
@@ -79,5 +81,25 @@ class ChatTemplate:
         whole = self.render([*messages, {"role": "assistant", "content": content}], cue=False)
         if whole.startswith(prompt):
             return whole[len(prompt) :]
-        start = whole.rfind(content.strip())  # this template's cue is not how it writes past turns
-        return whole[start:] if start >= 0 else content
+        # This template writes the prompt differently once it is answered, as Mistral's does.
+        frame = self.render([*messages, {"role": "assistant", "content": HOLE}], cue=False)
+        head, _, tail = frame.rpartition(HOLE)
+        space = " " * (head.endswith(" ") and not prompt.endswith(" "))
+        return space + (whole[len(head) :] if whole.startswith(head) else content + tail)
+
+    def pieces(self, messages: Messages, separator: str) -> list[str]:
+        """The text with its cue, cut into: the first prompt, an answer, what follows, an answer...
+
+        `separator` is what the template puts between a cue and an answer, whose part it is.
+        """
+        whole = self.render(messages, cue=True)
+        hollow = [m | {"content": HOLE} if m["role"] == "assistant" else m for m in messages]
+        hollow[0] = messages[0]  # a greeting answers nothing
+        *frames, last = self.render(hollow, cue=True).split(HOLE)
+        pieces, at = [], 0
+        for frame in [*(frame.removesuffix(separator) for frame in frames), last]:
+            if (start := whole.find(frame, at)) < 0:
+                raise UserError("the model's chat template hides where its answers are")
+            pieces += [whole[at:start], frame]
+            at = start + len(frame)
+        return pieces[1:]

@@ -140,7 +140,7 @@ class ExactTask:
     def _pairs(self, draws: torch.Generator) -> Iterable[dict[str, Any]]:
         """Two different responses, of which the first wins with chance sigmoid(r_1 - r_2).
 
-        Independent coin tosses would need several times the pairs to pin the optimum down as well. So
+        Independent coin tosses would need several times the pairs to pin the optimum down. So
         responses are drawn from sqrt(pi*), and the tosses are stratified: sorted by the rarer
         response, with one random offset for all, each response wins very nearly its due share.
         """

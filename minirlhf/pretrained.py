@@ -58,8 +58,9 @@ def load_config(name: str | Path, head: Head | None = "language") -> ModelConfig
     return replace(config, outputs={"language": 0, "scores": outputs, "new score": 1}[head])
 
 
-def load_tokenizer(name: str | Path) -> Tokenizer:
-    return Tokenizer(hub.model_folder(name), load_config(name, head=None).context)
+def load_tokenizer(name: str | Path, head: Head | None = None) -> Tokenizer:
+    """With `head`, the model is first checked for that use, before time goes on any data."""
+    return Tokenizer(hub.model_folder(name), load_config(name, head).context)
 
 
 @torch.no_grad()

@@ -9,7 +9,6 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +86,8 @@ class Tokenizer:
         for prompt, text in zip(prompts, responses, strict=True):
             if not isinstance(prompt, str):
                 text = self.template.answer(self._escaped(prompt), self.escape(text))
+                if text.startswith(self._before_answer + "<think>"):  # cut off while thinking
+                    text = re.sub(r"^<think>\s*</think>\s*", "", text)
             elif scored:
                 text = self.escape(text.removesuffix(self.special.get(self.eos, "")))
             texts.append(text)
@@ -104,22 +105,20 @@ class Tokenizer:
     def conversation(self, messages: Messages) -> tuple[list[int], list[int], list[bool]]:
         """The prompt of the first answer, all that follows it, and which of that is answers."""
         *history, last = messages
-        turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
-        whole = self._render(history, cue=True)
-        starts = [shared_length(self._render(messages[:i], cue=True), whole) for i in turns]
+        self.uses_template = True
+        first, *rest = self.template.pieces(self._escaped(history), self._before_answer)
         ids: list[int] = []
         trained: list[bool] = []
-        for turn, (start, end) in zip(turns, pairwise(starts), strict=False):
-            # From one answer to the cue of the next. It ends at its stop token, if it has one.
-            alone = self._render(messages[: turn + 1], cue=False)
-            texts = [whole[start:end], whole[start : min(end, shared_length(alone, whole))]]
-            stretch, answer = self._encode(self.continuing, texts)
-            length = self._after_stop(stretch) or len(answer)
+        for answer, between in zip(rest[::2], rest[1::2], strict=True):
+            # Cut at the end of the turn: what follows a special token is encoded as in a prompt.
+            cut = end.start() if (end := self._special_text.search(between)) else len(between)
+            ahead, alone = self._encode(self.continuing, [answer + between[:cut], answer])
+            stretch = ahead + self._encode(self.opening, [between[cut:]])[0]
+            length = self._after_stop(stretch[: len(ahead) + 1]) or len(alone)
             ids += stretch
             trained += [i < length for i in range(len(stretch))]
-        (answer,) = self.responses([history], [last["content"]])
-        (prompt,) = self._encode(self.opening, [whole[: starts[0]]])
-        return prompt, ids + answer, trained + [True] * len(answer)
+        (final,) = self.responses([history], [last["content"]])
+        return self._encode(self.opening, [first])[0], ids + final, trained + [True] * len(final)
 
     def decode(self, response: Sequence[int], prompt: Prompt = "") -> str:
         """The text that a response adds to its prompt, or its message, without special tokens."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, processors
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
+from tokenizers.pre_tokenizers import Metaspace
 
 from minirlhf import hub
 from minirlhf.console import UserError
@@ -47,7 +48,14 @@ class TokenizerFiles:
         settings = self.settings
         if current := (folder / "tokenizer.json").exists():
             tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
+            if llama and not settings.get("legacy") and "Prepend" in repr(tokenizer.normalizer):
+                # The first Llama files put a space after every special token. transformers doesn't.
+                tokenizer.normalizer = None
+                tokenizer.pre_tokenizer = Metaspace(prepend_scheme="first", split=False)
         elif (folder / "vocab.json").exists():
+            if self.config.get("model_type") not in ("gpt2", "opt", "roberta", "gpt_neox"):
+                raise FileNotFoundError("this family splits words by a rule in its tokenizer.json")
             vocab, merges = str(folder / "vocab.json"), str(folder / "merges.txt")
             bpe = ByteLevelBPETokenizer(vocab, merges, settings.get("add_prefix_space", False))
             tokenizer = Tokenizer.from_str(bpe.to_str())
@@ -66,7 +74,9 @@ class TokenizerFiles:
         added |= {int(n): token for n, token in settings.get("added_tokens_decoder", {}).items()}
         for number, token in sorted(added.items()):
             if number not in tokenizer.get_added_tokens_decoder():
-                tokenizer.add_tokens([AddedToken(token["content"], special=token.get("special"))])
+                tokenizer.add_tokens(
+                    [AddedToken(token["content"], special=token.get("special", False))]
+                )
         for key in ("bos_token", "eos_token"):  # GPT-2 names these only by id, in its config
             names = [tokenizer.id_to_token(i) for i in self.configured_ids(f"{key}_id") if i >= 0]
             if names and names[0] is not None:

@@ -12,8 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minirlhf.console import UserError, printable
-from minirlhf.data.dataset import Data, split
+from minirlhf.data.dataset import Data, load_rows, split
 from minirlhf.data.records import read_records, to_record
+from minirlhf.flags import TrainSettings
+from minirlhf.pretrained import load_tokenizer
 
 ROWS = [
     {"prompt": 'Say "hi", twice;\nplease', "chosen": " naïve 茶\u2028", "rejected": ""},
@@ -217,3 +219,49 @@ def test_no_control_character_reaches_the_terminal(text):
     assert not set(printable(text + "\x1b\r\x9b")) & set(
         map(chr, [*range(9), *range(11, 32), 0x9B])
     )
+
+
+def test_a_mapped_transcript_is_the_one_that_is_read(tmp_path):
+    prompt = "\n\nHuman: Hi\n\nAssistant:"
+    path = write_jsonl(tmp_path / "a.jsonl", [{"chosen": prompt + " a", "rejected": prompt + " b"}])
+    for name, text in (("chosen", " a"), ("rejected", " b")):
+        assert read(path, "completion", [f"completion={name}"]) == [(prompt, (text,))]
+
+
+def test_a_system_prompt_is_never_lost_in_silence(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"system": "S", "prompt": "Tea?", "output": "Yes"}])
+    with pytest.raises(UserError, match="--columns instruction=prompt"):
+        read(path, "completion")
+    system = {"role": "system", "content": "S"}
+    assert read(path, "completion", ["instruction=prompt"]) == [([system, USER], ("Yes",))]
+    assert read(path, "completion", ["system="]) == [("Tea?", ("Yes",))]
+
+
+def test_odd_conversations_are_mended_counted_or_refused(tmp_path):
+    chats = [[USER, YES, USER], [USER], [USER, YES | {"weight": 0}]]
+    path, notes = write_jsonl(tmp_path / "a.jsonl", [{"messages": m} for m in chats]), Counter()
+    (record,) = read_records([str(path)], "completion", notes=notes)
+    assert (record.prompt, record.responses, notes.total()) == ([USER], ("Yes",), 2)
+    with pytest.raises(UserError, match='line 1: "messages" has the role "usr"'):
+        read(write_jsonl(path, [{"messages": [USER | {"role": "usr"}, YES]}]), "completion")
+
+
+def test_messages_in_a_spreadsheet_cell(tmp_path):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        cells = map(json.dumps, ([USER], YES, NO))
+        csv.writer(file).writerows([["conversations", "chosen", "rejected"], cells])
+    assert read(tmp_path / "a.csv") == [([USER], ("Yes", "No"))]
+
+
+def test_the_turns_of_a_conversation_stay_on_one_side_of_the_split(tiny, tmp_path):
+    turn = "\n\nHuman: {}\n\nAssistant:"
+    prompts = [
+        turn.format(n) + " ok" * more + turn.format("and?") * more
+        for n in range(50)
+        for more in (0, 1)
+    ]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": p, "completion": " ok"} for p in prompts])
+    cfg = TrainSettings(model=str(tiny), data=[str(path)], eval_fraction=0.2)
+    data = load_rows(cfg, load_tokenizer(tiny), "completion")
+    assert len(data.held_out) == 20
+    assert set(Counter(number // 2 for number in data.train).values()) == {2}

@@ -59,7 +59,7 @@ def chatml(tmp_path_factory):
 
 def encode(tokenizer, row, need="completion", limit=256, scored=False, notes=None):
     notes = Counter() if notes is None else notes
-    return list(encode_rows([to_record(row, need)], tokenizer, limit, scored, notes))
+    return [row for row, _ in encode_rows([to_record(row, need)], tokenizer, limit, scored, notes)]
 
 
 def trained_text(tokenizer, row):
@@ -159,7 +159,7 @@ def test_any_row_is_made_to_fit(prompt, lengths, limit):
     assert len(fitted.prompt) + max(map(len, fitted.responses)) == min(limit, prompt + max(lengths))
     assert fitted.prompt[-1] == prompt - 1
     assert all(response[-1] == 0 for response in fitted.responses)
-    assert Rows([row, fitted])[1] == fitted
+    assert Rows([(row, 0), (fitted, 0)])[1] == fitted
 
 
 @pytest.mark.parametrize("scored", [False, True])
@@ -174,3 +174,44 @@ def test_a_long_text_is_all_trained_once(plain):
     assert max(row.tokens for row in rows) == 8
     ids = rows[0].prompt + [token for row in rows for token in row.responses[0]]
     assert plain.show(ids) == "0123456789" * 5 + EOS
+
+
+def test_a_template_that_moves_the_system_text_to_the_last_question(tmp_path):
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[INST] {{ messages[0].content + '; ' if loop.last else '' }}{{ m.content }}[/INST]"
+        "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    tokenizer = ours(tmp_path, byte_tokenizer(), chat_template=template)
+    (row,) = encode(tokenizer, {"system": "Be brief", "messages": CHAT})
+    assert trained_text(tokenizer, row) == f" Yes.{EOS} No.{EOS}"
+    whole = f"[INST] Tea?[/INST] Yes.{EOS}[INST] Be brief; Milk?[/INST] No.{EOS}"
+    assert tokenizer.show(row.prompt + row.responses[0]) == whole
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_conversation_has_the_ids_that_its_last_prompt_has_in_generation(old, tmp_path):
+    template = (
+        "{% for m in messages %}{{ '<s>' + m.content + ':' if m.role == 'user' "
+        "else ' ' + m.content + eos_token }}{% endfor %}"
+    )
+    tokenizer = ours(tmp_path, sentencepiece(old), chat_template=template)
+    (row,), (prompt,) = (
+        encode(tokenizer, {"messages": CHAT[:2] * 2}),
+        tokenizer.prompts([CHAT[:2] + QUESTION]),
+    )
+    assert (row.prompt + row.responses[0])[: len(prompt)] == prompt
+
+
+def test_a_template_that_refuses_a_row_is_named_with_the_line(tmp_path):
+    template = "{{ raise_exception('too many turns') if messages[2] is defined else 'x' }}"
+    tokenizer = ours(tmp_path, byte_tokenizer(), chat_template=template)
+    records = [Record(QUESTION, where="line 1"), Record(CHAT[:3], where="line 2")]
+    with pytest.raises(UserError, match=r"line 2: .* too many turns"):
+        encode_queries(records, tokenizer, 99, 1, Counter())
+
+
+def test_added_tokens_in_the_older_file_are_read(tmp_path):
+    size = ours(tmp_path, byte_tokenizer()).files.tokenizer.get_vocab_size()
+    edit_json(tmp_path / "added_tokens.json", **{"[PAD]": size})
+    assert load_tokenizer(tmp_path).files.tokenizer.token_to_id("[PAD]") == size

@@ -17,7 +17,7 @@ from minirlhf.data.dataset import report
 from minirlhf.data.encode import Query, encode_queries
 from minirlhf.data.records import ALIASES, KEYS, Record, read_records
 from minirlhf.flags import REQUIRED, Settings, flag, parse
-from minirlhf.pretrained import load_config, load_model, load_tokenizer
+from minirlhf.pretrained import load_model, load_tokenizer
 from minirlhf.rewards import Reward
 from minirlhf.rollout import as_text
 from minirlhf.runtime import Runtime, generator
@@ -75,8 +75,7 @@ def main(argv: Sequence[str]) -> None:
 
     jobs = []  # every model's prompts are checked before any weights are read
     for name in cfg.model:
-        load_config(name)
-        tokenizer, told = load_tokenizer(name), notes.copy()
+        tokenizer, told = load_tokenizer(name, "language"), notes.copy()
         queries = encode_queries(records, tokenizer, cfg.max_length, cfg.max_new_tokens, told)
         if cfg.data or told.total():
             report(cfg.data or ["--prompt"], len(queries), told)

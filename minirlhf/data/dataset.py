@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from minirlhf.tokenizer import Tokenizer
 HELD_OUT_ROWS, HELD_OUT_PROMPTS = 512, 64  # caps, which keep evaluation a small share of a run
 
 T = TypeVar("T", covariant=True)
-Keys = tuple[int, int]  # hashes of a row's prompt, and of all of it
+Keys = tuple[int, ...]  # hashes of ever more of a row: its opening, its prompt, all of it
 
 
 class Items(Protocol[T]):
@@ -64,14 +64,16 @@ def load_rows(
 ) -> Data[Row]:
     """Completions or pairs, from --data and --eval-data. `scored` is for a reward model."""
 
-    def keys(row: Row) -> Keys:
-        whole = hash((tuple(row.prompt), *sorted(map(tuple, row.responses))))
-        return hash(tuple(row.prompt)) if len(row.prompt) > 1 else whole, whole  # 1: a document
+    def keys(rows: Rows) -> Iterator[Keys]:
+        for number, topic in enumerate(rows.topics):
+            row = rows[number]
+            prompt = tuple(row.prompt)
+            yield topic, hash(prompt), hash((prompt, *sorted(map(tuple, row.responses))))
 
     def read(files: Sequence[str]) -> Rows:
         return _read_rows(files, cfg.columns, cfg.max_length, tokenizer, need, scored)
 
-    data = _load(cfg, read, keys, HELD_OUT_ROWS)
+    data: Data[Row] = _load(cfg, read, keys, HELD_OUT_ROWS)
     per_epoch = math.ceil(len(data.train) / cfg.batch_size)
     data.steps = cfg.steps or math.ceil((cfg.epochs or 1) * per_epoch)
     data.step_tokens = sum(row.tokens for row in data.batch(1))
@@ -90,7 +92,10 @@ def load_queries(cfg: TrainSettings, tokenizer: Tokenizer, new: int, group: int)
         report(files, len(queries), notes)
         return queries
 
-    data = _load(cfg, read, lambda query: (hash(tuple(query.ids)),) * 2, HELD_OUT_PROMPTS)
+    def keys(queries: list[Query]) -> Iterator[Keys]:
+        return ((hash(query.record.opening), hash(tuple(query.ids))) for query in queries)
+
+    data: Data[Query] = _load(cfg, read, keys, HELD_OUT_PROMPTS)
     data.batch_size, data.always_full = cfg.batch_size // group, True
     data.steps = cfg.steps or math.ceil((cfg.epochs or 1) * len(data.train) / data.batch_size)
     data.step_tokens = sum(len(query.ids) + group * new for query in data.batch(1))
@@ -134,9 +139,9 @@ def report(files: Sequence[str], rows: int, notes: Counter[str]) -> None:
 
 
 def split(keys: Sequence[Keys], fraction: float, cap: int, seed: int) -> list[int]:
-    """The rows to hold out: whole prompts or, if prompts are too few, rows with their copies."""
+    """The rows to hold out: whole groups, by the first key of which there are enough values."""
     wanted = min(math.ceil(fraction * len(keys)), cap, len(keys) - 1)
-    for level in (0, 1):
+    for level in range(len(keys[0])):
         groups = defaultdict(list)
         for number, key in enumerate(keys):
             groups[key[level]].append(number)
@@ -148,23 +153,25 @@ def split(keys: Sequence[Keys], fraction: float, cap: int, seed: int) -> list[in
                 held += group
         if 2 * len(held) >= wanted:
             break
+    if held and level == 2:
+        say("There are too few prompts to hold whole ones out, so the split is by distinct row.")
     return held
 
 
 def _load(
     cfg: TrainSettings,
     read: Callable[[Sequence[str]], Items[T]],
-    keys_of: Callable[[T], Keys],
+    keys_of: Callable[[Any], Iterator[Keys]],
     cap: int,
 ) -> Data[T]:
     items = source = read(cfg.data)
-    keys = [keys_of(items[i]) for i in range(len(items))]
+    keys = list(keys_of(items))
     train: Sequence[int] = range(len(items))
     if cfg.eval_data:
         source = read(cfg.eval_data)
         held = _order(cfg.seed, 0, len(source)).tolist()
-        seen = {whole for _, whole in keys}
-        if shared := sum(keys_of(source[i])[1] in seen for i in held):
+        seen = {key[-1] for key in keys}
+        if shared := sum(key[-1] in seen for key in keys_of(source)):
             say(f"Warning: {shared:,} rows of --eval-data are also in --data, which flatters it.")
     else:
         held = split(keys, cfg.eval_fraction, cap, cfg.seed)

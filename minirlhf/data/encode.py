@@ -2,14 +2,17 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from typing import TypeVar
 
 from minirlhf.batch import Row
 from minirlhf.console import UserError
 from minirlhf.data.records import Record
 from minirlhf.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,14 @@ class Query:
 class Rows:
     """A list of rows, kept as one array of ids: 4 bytes a token, where lists would take 36."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, rows: Iterable[tuple[Row, int]]) -> None:
         self.ids = array("i")
         self.cuts = array("q", [0])  # where each prompt and each response ends in `ids`
         self.firsts = array("q", [0])  # where each row's cuts begin
         self.trained: dict[int, bytes] = {}
-        for number, row in enumerate(rows):
+        self.topics = array("q")
+        for number, (row, topic) in enumerate(rows):
+            self.topics.append(topic)
             for part in (row.prompt, *row.responses):
                 self.ids.extend(part)
                 self.cuts.append(len(self.ids))
@@ -73,14 +78,16 @@ def fit(row: Row, limit: int, scored: bool = False) -> Row:
 
 def encode_rows(
     records: Iterable[Record], tokenizer: Tokenizer, limit: int, scored: bool, notes: Counter[str]
-) -> Iterator[Row]:
-    """Rows to train on. `notes` counts those that were shortened or dropped."""
+) -> Iterator[tuple[Row, int]]:
+    """Rows to train on, each with a hash of its opening. `notes` counts cuts and drops."""
     for chunk in _chunks(records):
-        for record, row in zip(chunk, _encode(chunk, tokenizer, scored), strict=True):
+        rows = _located(chunk, lambda some: list(_encode(some, tokenizer, scored)))
+        for record, row in zip(chunk, rows, strict=True):
             if record.document:  # in windows that overlap by the one token that isn't predicted
                 ids = [*row.prompt, *row.responses[0]]
                 for start in range(0, len(ids) - 1, limit - 1):
-                    yield Row(ids[start : start + 1], [ids[start + 1 : start + limit]])
+                    window = ids[start : start + limit]
+                    yield Row(window[:1], [window[1:]]), hash(tuple(window))
                 continue
             fitted = fit(row, limit, scored)
             if len(row.responses) == 2 and fitted.responses[0] == fitted.responses[1]:
@@ -90,7 +97,7 @@ def encode_rows(
                 notes["dropped: a response is both empty and marked as cut off"] += 1
             else:
                 notes[f"truncated to {limit} tokens"] += fitted is not row
-                yield fitted
+                yield fitted, hash(record.opening)
 
 
 def encode_queries(
@@ -105,7 +112,8 @@ def encode_queries(
         raise UserError(f"--max-new-tokens {new} leaves no room for a prompt in {limit}: lower it")
     queries = []
     for chunk in _chunks(records):
-        for record, ids in zip(chunk, tokenizer.prompts([r.prompt for r in chunk]), strict=True):
+        prompts = _located(chunk, lambda some: tokenizer.prompts([r.prompt for r in some]))
+        for record, ids in zip(chunk, prompts, strict=True):
             notes[f"truncated to {max_length - new} tokens"] += len(ids) > max_length - new
             queries.append(Query(array("i", cut_middle(ids, max_length - new)), record))
     if (longest := max((len(query.ids) for query in queries), default=0)) + new > context:
@@ -124,6 +132,19 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     records = iter(records)
     while chunk := list(islice(records, 512)):
         yield chunk
+
+
+def _located(records: list[Record], encode: Callable[[list[Record]], T]) -> T:
+    """Encode them all at once and, only if that fails, one by one to find the line."""
+    try:
+        return encode(records)
+    except UserError:
+        for record in records:
+            try:
+                encode([record])
+            except UserError as error:
+                raise UserError(f"{record.where}: {error}") from None
+        raise
 
 
 def _encode(records: list[Record], tokenizer: Tokenizer, scored: bool) -> Iterator[Row]:

@@ -106,8 +106,10 @@ def _table(file: IO[str], start: int, first: str) -> Rows:
 
 
 def _cell(text: str, line: int) -> Any:
-    """A cell's text or, if it holds a list of messages, that list."""
-    if not re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""", text):
+    """A cell's text or, if it holds messages, those."""
+    if not re.match(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", text):
+        return text
+    if not re.search(r"""["'](role|from)["']\s*:""", text) or not re.search("content|value", text):
         return text
     try:
         return json.loads(text)

@@ -12,7 +12,12 @@ from minirlhf.data.files import read_rows
 # What the reader wants of each row. "any" is a pair if the row has one, and else a completion.
 Need = Literal["prompt", "completion", "pair", "any"]
 
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+    "developer": "system",
+    "observation": "tool",
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "bot"], "assistant"),
+}
 ALIASES = {
     "response": "completion",
     "output": "completion",
@@ -34,6 +39,14 @@ class Record:
     finished: tuple[bool, ...] = ()  # False for a response that the row marks as cut off
     columns: dict[str, Any] = field(default_factory=dict)  # the fields that are not the prompt
     document: bool = False  # plain text to model: there is no prompt, and it is the one response
+    where: str = "--prompt"  # the file and line
+
+    @property
+    def opening(self) -> str:
+        """The first thing asked. Rows that are turns of one conversation have it in common."""
+        if isinstance(self.prompt, str):
+            return self.prompt.partition(MARKER)[0]
+        return next((m["content"] for m in self.prompt if m["role"] == "user"), "")
 
 
 class BadField(Exception):
@@ -54,7 +67,9 @@ def read_records(
         for where, row in read_rows(name, whole_text=need == "completion"):
             empty = False
             try:
-                yield to_record(row, need, renames)
+                record = to_record(row, need, renames)
+                record.where = where
+                yield record
             except BadField as error:
                 raise UserError(f"{where}: {error}") from None
             except Unusable as reason:
@@ -80,6 +95,11 @@ def to_record(row: dict[str, Any], need: Need, renames: dict[str, str] | None = 
         return Record("", (text,), (True,), fields.others("text"), document=True)
 
     responses: list[str] = []
+    if isinstance(prompt, list) and need != "prompt" and not keys:
+        answers = [n for n, message in enumerate(prompt) if n and message["role"] == "assistant"]
+        if not answers:
+            raise Unusable("the conversation has no answer")
+        prompt = prompt[: answers[-1] + 1]  # a last question that nobody answered teaches nothing
     if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         prompt, responses = prompt[:-1], [prompt[-1]["content"]]
     if need == "prompt" and prompt is not None and not isinstance(fields.get("chosen"), list):
@@ -87,7 +107,7 @@ def to_record(row: dict[str, Any], need: Need, renames: dict[str, str] | None = 
     elif keys and not all(isinstance(fields.require(key), str) for key in keys):
         prompt, responses = _split_conversations(prompt, fields, keys)
     elif prompt is None:
-        prompt, responses = _split_transcripts(fields)
+        prompt, responses = _split_transcripts(fields, keys)
     elif keys:
         responses = [fields.text(key) for key in keys]
     elif not responses:
@@ -112,13 +132,14 @@ class _Fields:
             if lower.setdefault(name := key.strip().lower(), key) != key and name in KEYS:
                 raise BadField(f'both "{lower[name]}" and "{key}" are here: keep one')
         for ours, theirs in renames.items():
-            if theirs not in lower:
+            if theirs and theirs not in lower:
                 raise BadField(f"--columns {ours}={theirs}, but the keys are {', '.join(row)}")
         rest = {k: key for k, key in lower.items() if k not in renames.values()}
-        if renames.keys() & set(PROMPT_KEYS):  # the user has said where the prompt is
+        if any(map(renames.get, PROMPT_KEYS)):  # the user has said where the prompt is
             rest = {k: key for k, key in rest.items() if ALIASES.get(k, k) not in PROMPT_KEYS}
         self.names = {ALIASES[k]: key for k, key in rest.items() if k in ALIASES} | rest
-        self.names |= {ours: lower[theirs] for ours, theirs in renames.items()}
+        self.names = {ours: key for ours, key in self.names.items() if ours not in renames}
+        self.names |= {ours: lower[theirs] for ours, theirs in renames.items() if theirs}
 
     def get(self, key: str) -> Any:
         return self.row[self.names[key]] if key in self.names else None
@@ -153,8 +174,8 @@ class _Fields:
 def _renames(columns: Sequence[str]) -> dict[str, str]:
     renames = {}
     for word in (word for words in columns for word in words.split(",")):
-        ours, _, theirs = (part.strip().lower() for part in word.partition("="))
-        if ALIASES.get(ours, ours) not in KEYS or not theirs:
+        ours, equals, theirs = (part.strip().lower() for part in word.partition("="))
+        if ALIASES.get(ours, ours) not in KEYS or not equals:
             raise UserError(f"--columns {word}: write KEY=NAME, KEY being one of {', '.join(KEYS)}")
         renames[ALIASES.get(ours, ours)] = theirs
     return renames
@@ -176,16 +197,18 @@ def _messages(value: Any, key: str) -> Messages:
         raise BadField(f'"{key}" must be text or a list of messages, not {repr(value)[:60]}')
     messages = []
     for entry in entries:
-        if entry.get("tool_calls"):
-            raise BadField(f'"{key}" has tool_calls, which are not supported: write them as text')
         entry = {name.lower(): part for name, part in entry.items()}
         role = _text(entry.get("role", entry.get("from")), f"{key}.role").lower()
+        if entry.get("tool_calls") or role == "function_call" or entry.get("reasoning_content"):
+            raise Unusable("tool calls and reasoning are read only as part of a message's text")
+        if entry.get("weight") == 0:
+            raise Unusable("a message has weight 0, and all answers are trained on")
+        if role not in ROLES:
+            raise BadField(f'"{key}" has the role "{role}": use system, user, assistant or tool')
         content = entry.get("content", entry.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content = "".join(_text(part.get("text"), f"{key}.content.text") for part in content)
-        messages.append(
-            {"role": ROLES.get(role, role), "content": _text(content, f"{key}.content")}
-        )
+        messages.append({"role": ROLES[role], "content": _text(content, f"{key}.content")})
     return messages
 
 
@@ -206,8 +229,19 @@ def _prompt(fields: _Fields) -> Prompt | None:
         messages.append({"role": "user", "content": "\n\n".join(filter(None, parts))})
     elif isinstance(fields.get("prompt"), list):
         messages = fields.messages("prompt")
+    elif "prompt" not in fields:
+        return None
+    elif isinstance(fields.get("chosen") or fields.get("completion"), list | dict):
+        messages = [{"role": "user", "content": fields.text("prompt")}]
     else:
-        return fields.text("prompt") if "prompt" in fields else None
+        name = fields.names["prompt"]
+        for key in ["system"] + ["input"] * (name.lower() == "instruction"):
+            if fields.get(key):
+                raise BadField(
+                    f'a plain prompt has no place for "{fields.names[key]}". Give --columns '
+                    f"instruction={name} to use it in a conversation, or {key}= to leave it out"
+                )
+        return fields.text("prompt")
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": fields.text("system")})
     return messages
@@ -235,10 +269,13 @@ def _split_conversations(
     return prompts[0], responses
 
 
-def _split_transcripts(fields: _Fields) -> tuple[str, list[str]]:
+def _split_transcripts(fields: _Fields, keys: list[str]) -> tuple[str, list[str]]:
     """HH-RLHF. A response may itself hold the marker, so look only in what both texts share."""
-    texts = [fields.text(key) for key in ("chosen", "rejected") if key in fields]
-    start = texts[0].rfind(MARKER, 0, shared_length(texts[0], texts[-1])) if texts else -1
+    texts = [
+        fields.text(key) for key in dict.fromkeys([*keys, "chosen", "rejected"]) if key in fields
+    ]
+    shared = min((shared_length(texts[0], text) for text in texts), default=0)
+    start = texts[0].rfind(MARKER, 0, shared) if texts else -1
     if start < 0:
         raise fields.missing("prompt")
     end = start + len(MARKER)
