@@ -47,7 +47,9 @@ DEFAULT_STEPS = 100
 class Config(TrainSettings):
     model: str = flag("distilbert/distilgpt2", "the starting policy", on_resume="model")
     data: list[str] = flag([OPENINGS], "files of prompts", on_resume="files")
-    reward: str = flag(SENTIMENT, "file.py:function, a reward model, or CLASSIFIER:LABEL")
+    reward: str = flag(
+        SENTIMENT, "file.py:function, a reward model, or CLASSIFIER:LABEL", on_resume="reward"
+    )
     critic: str | None = flag(None, "a model for the critic (default: a head)", on_resume="model")
     epochs: float | None = flag(
         None, f"passes over the prompts (default: {DEFAULT_STEPS} steps)", above=0
@@ -91,13 +93,15 @@ class Config(TrainSettings):
 
     @property
     def starting_beta(self) -> float:
-        """KL settles in proportion to 1 / beta^2. Starting near the end spares a slow swing."""
+        """KL settles in proportion to 1 / beta^2. Starting near there limits overshoot."""
         return 0.25 / (self.kl_target or 5) ** 0.5 if self.kl_coef is None else self.kl_coef
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.steps and not self.epochs:
             self.steps = DEFAULT_STEPS
+        if self.kl_horizon and self.kl_horizon < self.batch_size:
+            raise UserError("--kl-horizon counts responses, and must be at least --batch-size")
         if self.batch_size % self.group:
             raise UserError(f"--batch-size must be a multiple of --group-size, {self.group}")
         if self.advantage != "gae" and (self.group < 2 or self.critic):

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from minirlhf import hub
 from minirlhf.console import UserError
+from minirlhf.rewards.reward import FUNCTION, parse_model_spec
 
 FORMAT = 1
 
@@ -21,6 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Write a file or folder under another name. Once whole and on disk, it becomes `path`."""
     new, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("new", "old"))
     try:
+        path.parent.mkdir(exist_ok=True)
         _remove(new)
         yield new
         for file in list(new.iterdir()) if new.is_dir() else [new]:
@@ -48,7 +50,6 @@ def _remove(path: Path) -> None:
 def save(path: Path, objects: dict[str, Any], **header: Any) -> None:
     """Each object is a tensor, has a state_dict, or is a dataclass of plain values."""
     state = {name: _state(thing) for name, thing in objects.items()}
-    path.parent.mkdir(exist_ok=True)
     with replacing(path) as new, new.open("wb") as file:
         torch.save({"format": FORMAT, **header, "state": state}, file)
 
@@ -85,8 +86,13 @@ def _state(thing: Any) -> Any:
     return thing.state_dict() if hasattr(thing, "state_dict") else vars(thing)
 
 
-def fingerprint(kind: str, value: str | Sequence[str] | None) -> str:
-    """A hash of the contents of data files or of a model, wherever they are kept."""
+def fingerprint(kind: str, value: Any) -> str:
+    """A hash of the contents of data files, a model or a reward model, wherever they are kept."""
+    if kind == "reward":
+        if FUNCTION.fullmatch(value):  # by name, so that one which raised can be mended
+            return value
+        name, label, pair = parse_model_spec(value)
+        return f"{fingerprint('model', name)}:{label}:{pair}"
     files: list[Path] = []
     for name in [value] if isinstance(value, str) else value or []:
         if kind == "files":

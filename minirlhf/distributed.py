@@ -16,10 +16,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def start(device: torch.device) -> None:
+def start() -> None:
     """Join the other processes, if torchrun started any."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 
 
 def finish() -> None:

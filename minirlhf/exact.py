@@ -97,7 +97,7 @@ class ExactTask:
             if policy.config.vocab_size != len(LETTERS) + 1:
                 raise UserError("this model has another vocabulary: start from the task's model/")
             batch = pack([Row(prompt, responses) for prompt in prompts], policy.device)
-            values = logprobs(policy, batch, self.temperature).double().sum(-1)
+            values = logprobs(policy, batch, self.temperature).cpu().double().sum(-1)
         else:
             values = policy([p for p in prompts for _ in responses], responses * len(prompts))
         table = torch.as_tensor(values, dtype=torch.float64, device="cpu").view(len(prompts), -1)
@@ -122,6 +122,10 @@ class ExactTask:
         folder = Path(folder)
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UserError(f"{folder} is not empty: choose a new folder")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"{folder} can't be made: {error}") from None
         sizes = {"layers": 2, "width": 32, "heads": 2, "context": 16}
         write_new_model(folder / "model", letter_tokenizer(LETTERS), **sizes, std=0.1)
         (folder / "reward.py").write_text(

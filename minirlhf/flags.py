@@ -24,7 +24,7 @@ def flag(default: Any, help: str, **notes: Any) -> Any:
     """A field with a line of help. The notes may give:
 
     at_least, above, at_most, below: the range of a number.
-    on_resume: "free" if it may change, or "files" or "model" to compare contents and not paths.
+    on_resume: "free" if it may change, or "files", "model" or "reward" to compare contents.
     """
     factory: Any = MISSING if default is REQUIRED else lambda: copy(default)
     return field(default_factory=factory, metadata={"help": help, **notes})

@@ -6,12 +6,14 @@ from the start, and one-word answers are short from the start, so neither is fla
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
+from random import Random
 from statistics import fmean, median
 
 from minirlhf.batch import Row
 from minirlhf.console import say
-from minirlhf.rollout import Rollout
+from minirlhf.rollout import Rollout, repetition
 
 PATIENCE = 5  # steps in a row that make a sign lasting
 SHORT = 3  # tokens, EOS included, in the longest response that may count as near-empty
@@ -29,18 +31,21 @@ EXPLANATIONS = {
 def sameness(rows: Sequence[Row]) -> float:
     """The mean overlap of token pairs between responses to different prompts.
 
-    Short answers don't count, since many prompts may rightly have the same one.
+    Short answers count as none, since many prompts may rightly have the same one.
     """
-    texts = [
-        (row.prompt, set(pairwise(r))) for row in rows for r in row.responses[:1] if len(r) > SHORT
-    ]
-    overlaps = [len(a & b) / len(a | b) for (p, a), (q, b) in pairwise(texts) if p != q]
-    return sum(overlaps) / max(1, len(rows) - 1)
+    overlaps = []
+    for row, other in pairwise(rows):
+        if row.prompt != other.prompt:
+            a, b = (set(pairwise(r.responses[0])) for r in (row, other))
+            long = min(len(r.responses[0]) for r in (row, other)) > SHORT
+            overlaps.append(len(a & b) / len(a | b) if long else 0.0)
+    return fmean(overlaps or [0.0])
 
 
 @dataclass
 class Guard:
     start_length: float  # the starting policy's median
+    start_tokens: list[int]  # some of what it sampled
     kl_limit: float  # past this, KL has run away
     kl_budget: float  # within this, a policy may be kept as the best
     start: dict[str, float] = field(default_factory=dict)
@@ -49,32 +54,40 @@ class Guard:
     @classmethod
     def from_start(cls, rollout: Rollout, kl_target: float) -> "Guard":
         metrics = rollout.metrics()
+        tokens = [token for response in rollout.responses for token in response[:-1][:64]]
         # A policy that picks one ordinary response and keeps to it has a KL of the whole entropy.
         limit = max(20, 4 * kl_target or metrics["entropy"] * metrics["length"] / 2)
-        guard = cls(median(map(len, rollout.responses)), limit, 1.5 * kl_target or limit / 2)
-        guard.start = guard.signs(rollout)
+        length = median(map(len, rollout.responses))
+        guard = cls(length, tokens, kl_limit=limit, kl_budget=1.5 * kl_target or limit / 2)
+        guard.start = guard.shares(rollout.rows)
         return guard
 
-    def signs(self, rollout: Rollout) -> dict[str, float]:
-        metrics = rollout.metrics()
+    def shares(self, rows: Sequence[Row]) -> dict[str, float]:
+        responses = [response for row in rows for response in row.responses]
         empty = min(SHORT, max(1, self.start_length // 3))
         return {
-            "repetition": metrics["repetition"],
-            "length collapse": fmean(len(response) <= empty for response in rollout.responses),
-            "sameness": sameness(rollout.rows),
-            "runaway KL": metrics["kl"],
+            "repetition": fmean(map(repetition, responses)),
+            "length collapse": fmean(len(response) <= empty for response in responses),
+            "sameness": sameness(rows),
         }
 
-    def tripped(self, rollout: Rollout, share: float = 1.0) -> dict[str, str]:
-        """The signs that are past this share of their margins, with what to say of each."""
-        limits = {s: self.start[s] + share * m * (1 - self.start[s]) for s, m in MARGINS.items()}
+    def usual(self, rows: Sequence[Row]) -> dict[str, float]:
+        """The starting levels, raised where responses as long as these must repeat more."""
+        draw = partial(Random(0).choices, self.start_tokens or range(2**16))
+        chance = self.shares([Row(r.prompt, [draw(k=len(r.responses[0]))]) for r in rows])
+        return self.start | {s: max(self.start[s], chance[s]) for s in ("repetition", "sameness")}
+
+    def tripped(self, rollout: Rollout, part: float = 1.0) -> dict[str, str]:
+        """The signs that are past this part of their margins, with what to say of each."""
+        usual = self.usual(rollout.rows)
+        limits = {s: usual[s] + part * margin * (1 - usual[s]) for s, margin in MARGINS.items()}
         limits["runaway KL"] = self.kl_limit
-        signs = self.signs(rollout).items()
-        return {s: EXPLANATIONS[s].format(level) for s, level in signs if level > limits[s]}
+        levels = self.shares(rollout.rows) | {"runaway KL": rollout.metrics()["kl"]}
+        return {s: EXPLANATIONS[s].format(x) for s, x in levels.items() if x > limits[s]}
 
     def healthy(self, rollout: Rollout) -> bool:
         """Fit to keep as the best: within the KL budget, and not a third of the way to tripping."""
-        return rollout.metrics()["kl"] <= self.kl_budget and not self.tripped(rollout, share=1 / 3)
+        return rollout.metrics()["kl"] <= self.kl_budget and not self.tripped(rollout, part=1 / 3)
 
     def watch(self, rollout: Rollout) -> dict[str, str]:
         """Call every step. Once any sign has lasted, returns all that are tripped."""

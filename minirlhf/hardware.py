@@ -23,8 +23,10 @@ def use_huge_pages() -> None:
 
 
 def find_device(name: str) -> torch.device:
+    alone = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) == 1
+    if not alone and name not in ("auto", "cpu", "cuda"):
+        raise UserError(f"processes can't share --device {name}: give cpu, or cuda for a GPU each")
     if name == "auto":
-        alone = int(os.environ.get("WORLD_SIZE", "1")) == 1  # DDP doesn't run on MPS
         mps = alone and torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     if name == "cuda":
@@ -56,10 +58,14 @@ def bf16_error(model: Transformer) -> float:
     lines = torch.randint(c.vocab_size, (4, min(32, c.context)), generator=generator).tolist()
     batch = pack([Row(ids[:1], [ids[1:]]) for ids in lines], model.device)
 
+    probe = torch.randn(c.embed_width, generator=generator).to(model.device) / c.embed_width**0.5
+
     def outputs(dtype: torch.dtype) -> Tensor:
         model.compute_in(dtype)
-        if c.outputs:
+        if c.outputs and model.score.weight.any():
             return model.scores(batch)
+        if c.outputs:  # a new head is all zeros, so stand one of unit scale in for it
+            return model(batch, batch.states) @ probe
         return losses.log_softmax(
             model(batch, batch.states).to(dtype) @ model.vocabulary_matrix().T
         )

@@ -22,6 +22,7 @@ def launch(
     prog: str | None = None,
 ) -> None:
     with clear_errors():
+        distributed.start()  # first, so that the others learn of any mistake on this machine
         cfg = parse(config, argv, train.__globals__.get("__doc__"), prog)
         with Run(cfg) as run:
             train(cfg, run)
@@ -55,4 +56,7 @@ def _leave(message: str, status: int) -> NoReturn:
         time.sleep(3)
         message = f"rank {os.environ.get('RANK')}: {message}"
     print(printable(message), file=sys.stderr, flush=True)
+    if distributed.world_size() > 1:
+        sys.stdout.flush()
+        os._exit(status)  # an orderly exit would wait on collectives that can't finish
     sys.exit(status)

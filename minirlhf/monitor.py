@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from minirlhf import distributed
+from minirlhf import distributed, ppo
 from minirlhf.chat import plain_text
 from minirlhf.console import Stop, print_side_by_side, say
 from minirlhf.data.dataset import HELD_OUT_PROMPTS, Data
@@ -38,7 +38,7 @@ class Monitor:
         self.run, self.data, self.tokenizer, self.collect = run, data, tokenizer, collect
         self.models, self.guarding = models, guarding
         self.start = self._sample_training_prompts(models["start"])
-        if (scores := self.start.scores).min() == scores.max():
+        if ppo.constant(scores := self.start.scores):
             say(
                 f"Warning: {len(scores)} samples of the starting model all scored {scores[0]:g}. "
                 "There is no signal to learn from until one differs. Try SFT first, a reward with "

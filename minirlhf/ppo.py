@@ -122,6 +122,11 @@ class KLController:
             self.coef *= 1 + error * responses / self.horizon
 
 
+def constant(scores: Tensor) -> bool:
+    """Whether the scores differ by no more than the rounding of fp32 arithmetic."""
+    return bool(scores.max() - scores.min() <= 1e-6 * scores.abs().max())
+
+
 @dataclass
 class RewardScale:
     """Gives the starting policy's scores mean 0 and deviation 1, and then stays as it is.
@@ -134,8 +139,9 @@ class RewardScale:
 
     @classmethod
     def fit(cls, scores: Tensor) -> "RewardScale":
-        constant = bool(scores.max() == scores.min())
-        return cls(scores.mean().item(), 1.0 if constant else scores.std(correction=0).item())
+        return cls(
+            scores.mean().item(), 1.0 if constant(scores) else scores.std(correction=0).item()
+        )
 
     def __call__(self, scores: Tensor) -> Tensor:
         return (scores - self.mean) / self.std

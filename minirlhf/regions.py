@@ -6,7 +6,7 @@ one graph serves every layer and every length, and compiling takes seconds howev
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -31,7 +31,11 @@ def region(function: Callable[P, R]) -> Callable[P, R]:
 def _compiled(function: Callable[P, R]) -> Callable[P, R]:
     # Fused kernels skip bf16 roundings, and not the same ones with and without gradients. Keeping
     # them all makes the policy and its reference agree.
-    return torch.compile(function, dynamic=True, options={"emulate_precision_casts": True})
+    options: dict[str, Any] = {"emulate_precision_casts": True}
+    # Else the first call's size decides how sums are split between threads, and a resumed run,
+    # whose first call is another, would round differently.
+    options["cpp.min_chunk_size"] = 1
+    return torch.compile(function, dynamic=True, options=options)
 
 
 def set_compiling(wanted: bool, device: torch.device) -> bool:
@@ -41,6 +45,7 @@ def set_compiling(wanted: bool, device: torch.device) -> bool:
     if _enabled:
         # Each model needs graphs with and without gradients, and for inputs of one token.
         torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.optimize_ddp = False  # regions are small enough as they are
     return _enabled
 
 

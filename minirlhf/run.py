@@ -37,8 +37,8 @@ class Run:
     """Use as `with Run(cfg) as run`. Only the first process writes."""
 
     def __init__(self, cfg: TrainSettings) -> None:
+        distributed.start()
         self.cfg, self.runtime = cfg, Runtime(cfg)
-        distributed.start(self.runtime.device)
         self.writes = distributed.rank() == 0
         unique = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.folder = Path(distributed.gather(cfg.out or unique)[0]).expanduser()
@@ -139,12 +139,16 @@ class Run:
             told = ", ".join(f"{prefix}{name} {value:.3f}" for name, value in metrics.items())
             say(f"Step {self.step}: {told}")
 
-    def append(self, log: str, lines: list[dict[str, Any]]) -> None:
+    def append(self, log: str, lines: list[dict[str, Any]], sync: bool = False) -> int:
+        """Add lines to one of the logs, and return its size."""
         if not self.writes:
-            return
+            return 0
         try:
             with (self.folder / log).open("a") as file:
                 file.writelines(json.dumps(line, default=str) + "\n" for line in lines)
+                if sync:
+                    os.fsync(file.fileno())
+                return file.tell()
         except OSError as error:
             raise UserError(f"{self.folder / log}: {error}. Mend that, then --resume.") from None
 
@@ -168,11 +172,7 @@ class Run:
 
     def _save(self) -> None:
         if self.writes:
-            logs = {}
-            for name in LOGS:
-                with (self.folder / name).open("ab") as file:
-                    os.fsync(file.fileno())
-                    logs[name] = file.tell()
+            logs = {name: self.append(name, [], sync=True) for name in LOGS}
             checkpoint.save(
                 self._checkpoint, self._state, step=self.step, logs=logs, config=self._description
             )
@@ -183,7 +183,7 @@ class Run:
         return {
             spec.name: checkpoint.fingerprint(kind, getattr(self.cfg, spec.name))
             for spec in fields(self.cfg)
-            if (kind := spec.metadata.get("on_resume")) in ("files", "model")
+            if (kind := spec.metadata.get("on_resume")) not in (None, "free")
         }
 
     @property
@@ -233,7 +233,7 @@ class Run:
             default = spec.default if spec.default_factory is MISSING else spec.default_factory()
             if name in self._fingerprints:
                 if before["fingerprints"].get(name) != self._fingerprints[name]:
-                    changes.append(f"{option(name)} has other contents")
+                    changes.append(f"{option(name)} is not what it was")
             elif (
                 spec.metadata.get("on_resume") != "free" and before.get(name, default) != now[name]
             ):

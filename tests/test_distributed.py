@@ -136,7 +136,7 @@ def test_a_researchers_copy_runs_on_three_ranks_and_resumes_on_two(tiny, pairs, 
         ("    beta: float", "    drift: float = 0.0\n    beta: float"),
         (
             '"loss": loss +',
-            '"drift": (d := (chosen - ref_chosen) ** 2), "loss": cfg.drift * d + loss +',
+            '"drift": (d := reward_chosen**2), "loss": cfg.drift * d + loss +',
         ),
         (
             "        rows = data.batch(step)\n",

@@ -5,7 +5,7 @@ import torch
 from helpers import failure, read_jsonl, reward_function, tool, train, write_jsonl
 
 from minirlhf.batch import Row, length_mask
-from minirlhf.guard import PATIENCE, Guard, LengthWatch
+from minirlhf.guard import PATIENCE, Guard, LengthWatch, sameness
 from minirlhf.rollout import Rollout
 from minirlhf.scratch import letter_tokenizer, write_new_model
 
@@ -36,6 +36,7 @@ def text(vocabulary, length):
         (text(999, 15), text(999, 15), 30, ["runaway KL"]),
         (text(999, 15), text(999, 6), 5, []),  # shorter, but fluent
         (text(4, 64), text(4, 64), 5, []),  # DNA
+        (text(4, 4), text(4, 64), 5, []),  # DNA that has grown longer
         (text(4, 64), text(1, 64), 5, ["repetition", "sameness"]),
         (text(9, 1), text(1, 1), 5, []),  # one-word answers, even all the same one
         (text(9, 1), text(9, 0), 5, ["length collapse"]),
@@ -107,3 +108,7 @@ def test_a_length_bonus_holds_the_length(job):
     flags = {"reward": reward_function("short"), "normalize_reward": False, "length_bonus": 1.1}
     lines = train("ppo", **job, **flags)
     assert lines[-1]["eval_length"] >= lines[0]["length"]
+
+
+def test_sameness_is_seen_when_one_prompt_is_most_of_the_data():
+    assert sameness([Row([n % 5 == 0], [[1, 2, 3, 4, 5]]) for n in range(32)]) == 1

@@ -78,6 +78,7 @@ def test_a_reward_model_is_not_a_policy(tiny, tmp_path):
         ({"max_new_tokens": 256}, "context of 256"),
         ({"max_new_tokens": 250}, "exceed the model's context"),
         ({"advantage": "rloo", "group_size": 3}, "multiple of --group-size"),
+        ({"kl_horizon": 1}, "at least --batch-size"),
         ({"epochs": 1, "steps": 1}, "give one"),
     ],
 )

@@ -102,3 +102,9 @@ def test_auto_takes_bf16_only_on_hardware_and_models_that_suit_it(monkeypatch):
     assert [hardware.choose_precision(model) for model in (mild, sharp)] == ["bf16", "fp32"]
     monkeypatch.setattr(hardware, "has_bf16", lambda device: False)
     assert hardware.choose_precision(mild) == "fp32"
+
+
+def test_auto_looks_past_a_new_score_head_of_zeros():
+    model = random_model(outputs=1)
+    model.score.weight.data.zero_()
+    assert hardware.bf16_error(model) > 0

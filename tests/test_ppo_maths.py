@@ -124,7 +124,7 @@ def test_explained_variance():
 
 
 def test_the_reward_scale_neither_divides_by_zero_nor_clips():
-    assert ppo.RewardScale.fit(tensor([0.1] * 7))(tensor([1.1])).item() == pytest.approx(1)
+    assert ppo.RewardScale.fit(tensor([0.3, 0.1 + 0.2]))(tensor([1.3])).item() == pytest.approx(1)
     scale = ppo.RewardScale.fit(tensor([-11.606, -11.594]))
     assert scale(tensor([5])).item() == pytest.approx(16.6 / 0.006)
 

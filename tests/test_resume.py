@@ -15,11 +15,14 @@ from helpers import (
     finish,
     largest_difference,
     read_jsonl,
+    reward_model,
     start,
     train,
+    weights,
     without_times,
     write_jsonl,
 )
+from safetensors.torch import save_file
 
 from minirlhf import checkpoint
 from minirlhf.optim import Optimizer
@@ -191,3 +194,12 @@ def test_two_runs_cannot_share_a_folder(job, tmp_path, capsys):
 def test_running_out_of_memory_names_the_flag(job, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Optimizer, "update", lambda *args: torch.empty(2**60, dtype=torch.uint8))
     assert "--micro-batch-tokens" in failure(capsys, train, "sft", **job, out=tmp_path / "run")
+
+
+def test_a_retrained_reward_model_is_refused(job, tmp_path, monkeypatch, capsys):
+    job |= {"reward": reward_model(job["model"], tmp_path / "rm"), "out": tmp_path / "run"}
+    interrupt(monkeypatch, capsys, "ppo", 3, **job)
+    save_file(
+        {k: -w for k, w in weights(job["reward"]).items()}, job["reward"] / "model.safetensors"
+    )
+    assert "--reward is not what it was" in failure(capsys, train, "ppo", **job, resume=True)

@@ -192,7 +192,7 @@ def test_a_template_that_moves_the_system_text_to_the_last_question(tmp_path):
 @pytest.mark.parametrize("old", [False, True])
 def test_a_conversation_has_the_ids_that_its_last_prompt_has_in_generation(old, tmp_path):
     template = (
-        "{% for m in messages %}{{ '<s>' + m.content + ':' if m.role == 'user' "
+        "{% for m in messages %}{{ '<s>' + m.content + '!' if m.role == 'user' "
         "else ' ' + m.content + eos_token }}{% endfor %}"
     )
     tokenizer = ours(tmp_path, sentencepiece(old), chat_template=template)

@@ -16,6 +16,8 @@ from minirlhf.rewards.models import ModelScorer
 from minirlhf.rewards.sample import Sample, Scorer
 from minirlhf.runtime import Runtime
 
+FUNCTION = re.compile(r"(.*\.py)(?::(.*))?")
+
 
 class Reward:
     def __init__(self, spec: str, runtime: Runtime) -> None:
@@ -33,14 +35,17 @@ class Reward:
 
 
 def load_scorer(spec: str, runtime: Runtime) -> Scorer:
-    if match := re.fullmatch(r"(.*\.py)(?::(.*))?", spec):
+    if match := FUNCTION.fullmatch(spec):
         return FunctionScorer(match[1], match[2] or "")
-    if Path(spec).is_dir():
-        return ModelScorer(spec, None, False, runtime)
+    return ModelScorer(*parse_model_spec(spec), runtime)
+
+
+def parse_model_spec(spec: str) -> tuple[str, str | None, bool]:
+    """MODEL[:LABEL][:pair] -> its three parts. A folder's own name may hold a colon."""
     name, label = spec.removesuffix(":pair"), None
     if ":" in name and not Path(name).is_dir():
         name, _, label = name.rpartition(":")
-    return ModelScorer(name, label, spec.endswith(":pair"), runtime)
+    return name, label, spec.endswith(":pair")
 
 
 def checked(result: Any, samples: Sequence[Sample], name: str) -> list[float]:
