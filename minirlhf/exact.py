@@ -34,7 +34,7 @@ RESPONSES = [
 PAIRS, DEMONSTRATIONS = 30_000, 30_000
 
 # (prompts' ids, responses' ids) -> log pi(response | prompt) for each
-PolicyFunction = Callable[[list[list[int]], list[list[int]]], Any]
+PolicyFunction = Callable[[list[list[int]], list[list[int]]], Iterable[Any]]
 Policy = PolicyFunction | Transformer | str | Path
 
 
@@ -99,8 +99,9 @@ class ExactTask:
             batch = pack([Row(prompt, responses) for prompt in prompts], policy.device)
             values = logprobs(policy, batch, self.temperature).cpu().double().sum(-1)
         else:
-            values = policy([p for p in prompts for _ in responses], responses * len(prompts))
-        table = torch.as_tensor(values, dtype=torch.float64, device="cpu").view(len(prompts), -1)
+            given = policy([p for p in prompts for _ in responses], responses * len(prompts))
+            values = torch.tensor([float(value) for value in given], dtype=torch.float64)
+        table = values.view(len(prompts), -1)
         if not table.logsumexp(-1).abs().max() < 0.01:
             raise UserError(
                 f"the policy's probabilities sum to {table.exp().sum(-1).tolist()}, and not to 1: "

@@ -265,3 +265,9 @@ def test_the_turns_of_a_conversation_stay_on_one_side_of_the_split(tiny, tmp_pat
     data = load_rows(cfg, load_tokenizer(tiny), "completion")
     assert len(data.held_out) == 20
     assert set(Counter(number // 2 for number in data.train).values()) == {2}
+
+
+def test_spaces_after_commas_are_dropped_only_if_the_header_has_them(tmp_path):
+    for header, response in (("prompt, completion", "b"), ("prompt,completion", " b")):
+        (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
+        assert read(tmp_path / "a.csv", "completion") == [("a", (response,))]

@@ -37,7 +37,7 @@ def test_the_objective_falls_short_by_beta_times_the_distance(exact_folder):
     assert len(RESPONSES) == 121 and best.distance == pytest.approx(0, abs=1e-12)
     for seed in range(5):
         table = torch.randn(2, 121, generator=torch.manual_seed(seed)).log_softmax(-1)
-        other = task.measure(lambda prompts, responses, table=table: table)
+        other = task.measure(lambda prompts, responses, table=table: table.flatten())
         shortfall = (best.reward - 0.5 * best.kl) - (other.reward - 0.5 * other.kl)
         assert shortfall == pytest.approx(0.5 * other.distance) and shortfall > 0
 

@@ -86,7 +86,10 @@ def _json_values(decoder: json.JSONDecoder, start: int, text: str) -> Rows:
 def _table(file: IO[str], start: int, first: str) -> Rows:
     csv.field_size_limit(2**31 - 1)
     delimiter = max(",;\t", key=lambda mark: len(next(csv.reader([first], delimiter=mark))))
-    reader = csv.reader(chain([first], file), delimiter=delimiter, strict=True)
+    # A response's leading space matters, so spaces are dropped only if the header has them too.
+    spaced = first.count(delimiter + " ") == first.count(delimiter) > 0
+    lines = chain([first], file)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start
     try:
         header = [name.strip() for name in next(reader)]
