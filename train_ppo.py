@@ -24,7 +24,7 @@ from minirlhf.critic import Critic, load_critic
 from minirlhf.data.dataset import load_queries, load_texts
 from minirlhf.data.encode import Query
 from minirlhf.ema import EMA
-from minirlhf.flags import TrainSettings, flag
+from minirlhf.flags import REWARD_HELP, RewardSettings, TrainSettings, flag
 from minirlhf.launch import launch
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
@@ -44,12 +44,10 @@ DEFAULT_STEPS = 100
 
 
 @dataclass(kw_only=True)
-class Config(TrainSettings):
+class Config(RewardSettings, TrainSettings):
     model: str = flag("distilbert/distilgpt2", "the starting policy", on_resume="model")
     data: list[str] = flag([OPENINGS], "files of prompts", on_resume="files")
-    reward: str = flag(
-        SENTIMENT, "file.py:function, a reward model, or CLASSIFIER:LABEL", on_resume="reward"
-    )
+    reward: list[str] = flag([SENTIMENT], REWARD_HELP, on_resume="reward")
     critic: str | None = flag(None, "a model for the critic (default: a head)", on_resume="model")
     epochs: float | None = flag(
         None, f"passes over the prompts (default: {DEFAULT_STEPS} steps)", above=0
@@ -112,7 +110,7 @@ def train(cfg: Config, run: Run) -> None:
     runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
     data = load_queries(cfg, tokenizer, cfg.max_new_tokens, cfg.group)
     texts = load_texts(cfg.ptx_data, cfg, tokenizer, data.step_tokens / cfg.minibatches)
-    reward = Reward(cfg.reward, runtime)
+    reward = Reward(cfg.reward, runtime, cfg)
     critic = None
     if cfg.advantage == "gae":
         critic = load_critic(cfg.critic, cfg, tokenizer, runtime, cfg.normalize_reward)
@@ -178,7 +176,7 @@ def collect_rollout(
     sampling = Sampling(cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature)
     rows = runtime.sample(policy, [query.ids for query in queries], sampling, draws, group)
     samples = as_text(queries, rows, tokenizer)
-    scores = reward(samples)
+    scoring = reward.start(samples)  # a server works while the passes below run
 
     # Not the sampler's own log-probs: only this path rounds as the update and the reference do.
     logp, values = runtime.infer(partial(logprobs_and_values, cfg, policy, critic), rows).unbind(-1)
@@ -187,7 +185,7 @@ def collect_rollout(
     responses = [response for row in rows for response in row.responses]
     finished = torch.tensor([response[-1] in tokenizer.stop_ids for response in responses])
     mask = length_mask([len(response) for response in responses]).to(runtime.device)
-    return Rollout(rows, samples, scores, finished, mask, logp, ref_logp, values)
+    return Rollout(rows, samples, scoring(), finished, mask, logp, ref_logp, values)
 
 
 def logprobs_and_values(

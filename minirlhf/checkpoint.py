@@ -12,7 +12,7 @@ import torch
 
 from minirlhf import hub
 from minirlhf.console import UserError
-from minirlhf.rewards.reward import FUNCTION, parse_model_spec
+from minirlhf.rewards.reward import model_in
 
 FORMAT = 1
 
@@ -88,11 +88,9 @@ def _state(thing: Any) -> Any:
 
 def fingerprint(kind: str, value: Any) -> str:
     """A hash of the contents of data files, a model or a reward model, wherever they are kept."""
-    if kind == "reward":
-        if FUNCTION.fullmatch(value):  # by name, so that one which raised can be mended
-            return value
-        name, label, pair = parse_model_spec(value)
-        return f"{fingerprint('model', name)}:{label}:{pair}"
+    if kind == "reward":  # a function is known by name, so that one which raised can be mended
+        models = [(spec, model_in(spec)) for spec in value]
+        return " ".join(s.replace(m, fingerprint("model", m), 1) if m else s for s, m in models)
     files: list[Path] = []
     for name in [value] if isinstance(value, str) else value or []:
         if kind == "files":

@@ -23,7 +23,7 @@ from minirlhf.console import UserError
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
 from minirlhf.pretrained import load_model
-from minirlhf.scratch import letter_tokenizer, write_new_model
+from minirlhf.scratch import letter_tokenizer, make_empty_folder, write_new_model
 
 LETTERS, EOS_ID, MAX_NEW_TOKENS, BETA = "abc", 0, 4, 1.0
 PROMPTS = ["a", "cab"]
@@ -121,12 +121,7 @@ class ExactTask:
     def write(cls, folder: str | Path) -> "ExactTask":
         """Write model/, reward.py, and the prompts, pairs and demonstrations."""
         folder = Path(folder)
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise UserError(f"{folder} is not empty: choose a new folder")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"{folder} can't be made: {error}") from None
+        make_empty_folder(folder)
         sizes = {"layers": 2, "width": 32, "heads": 2, "context": 16}
         write_new_model(folder / "model", letter_tokenizer(LETTERS), **sizes, std=0.1)
         (folder / "reward.py").write_text(

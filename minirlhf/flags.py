@@ -54,6 +54,26 @@ class Settings:
                     raise UserError(f"{option(spec.name)} must be {wanted}, not {value}")
 
 
+REWARD_HELP = "file.py:function, a reward model, CLASSIFIER:LABEL, judge:MODEL, or a server's URL"
+
+
+@dataclass(kw_only=True)
+class RewardSettings(Settings):
+    """The flags of everything that takes a reward."""
+
+    reward: list[str] = flag(REQUIRED, REWARD_HELP)
+    reward_weights: list[float] = flag([], "one for each --reward (default: 1 each)")
+    reward_tokenizer: str | None = flag(None, "for a server that takes input_ids")
+    reward_timeout: float = flag(60.0, "seconds to wait for a server", above=0, on_resume="free")
+    judge_question: str | None = flag(None, "what a judge is asked, to answer with yes or no")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        weights = self.reward_weights
+        if weights and (len(weights) != len(self.reward) or not all(map(math.isfinite, weights))):
+            raise UserError(f"--reward-weights needs {len(self.reward)} finite numbers")
+
+
 @dataclass(kw_only=True)
 class TrainSettings(Settings):
     """The flags of all four trainers. Each script's Config adds its own."""

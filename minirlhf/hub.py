@@ -23,7 +23,7 @@ TOKENIZER_FILES = [
 SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 
 
-def model_folder(name: str | Path) -> Path:
+def model_folder(name: str | Path, needs_config: bool = True) -> Path:
     """The folder with the model's config and tokenizer. No weights are downloaded yet."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -34,7 +34,7 @@ def model_folder(name: str | Path) -> Path:
         "model_type"
     ):
         raise UserError(f"{name} is a run folder: its result is {folder / 'model'}")
-    if not (folder / "config.json").exists():
+    if needs_config and not (folder / "config.json").exists():
         raise UserError(f"{name} has no config.json, so it is not a Hugging Face model")
     return folder
 

@@ -63,6 +63,14 @@ def load_tokenizer(name: str | Path, head: Head | None = None) -> Tokenizer:
     return Tokenizer(hub.model_folder(name), load_config(name, head).context)
 
 
+def load_any_tokenizer(name: str | Path) -> Tokenizer:
+    """The tokenizer of a model that runs elsewhere, which may be of any family."""
+    folder = hub.model_folder(name, needs_config=False)
+    known = hub.read_json(folder / "tokenizer_config.json") | hub.read_json(folder / "config.json")
+    keys = ("n_positions", "max_position_embeddings", "model_max_length")
+    return Tokenizer(folder, int(min([2**20, *(known[key] for key in keys if known.get(key))])))
+
+
 @torch.no_grad()
 def load_model(name: str | Path, head: Head = "language") -> Transformer:
     """The model in fp32 on the CPU. A missing, unknown or misshapen weight is an error."""

@@ -18,7 +18,7 @@ from minirlhf.tokenizer import Tokenizer
 class Rollout:
     rows: list[Row]  # each prompt with its responses, exactly as they were sampled
     samples: list[Sample]  # [responses]: the same as text
-    scores: Tensor  # [responses]: as the reward gave them; float64, on the CPU
+    rewards: dict[str, Tensor]  # [responses]: "reward", and any parts of it; float64, on the CPU
     finished: Tensor  # [responses]: True if it ended by itself; on the CPU
     mask: Tensor  # [responses, time], as are the rest
     logprobs: Tensor
@@ -26,12 +26,15 @@ class Rollout:
     values: Tensor
 
     @property
+    def scores(self) -> Tensor:
+        return self.rewards["reward"]
+
+    @property
     def responses(self) -> list[Sequence[int]]:
         return [response for row in self.rows for response in row.responses]
 
     def metrics(self) -> dict[str, float]:
-        return {
-            "reward": self.scores.mean().item(),
+        return {name: scores.mean().item() for name, scores in self.rewards.items()} | {
             "kl": ppo.response_kl(self.logprobs, self.reference_logprobs, self.mask).mean().item(),
             # On the policy's own samples, the mean of -log pi estimates its entropy per token.
             "entropy": -ppo.masked_mean(self.logprobs, self.mask).item(),

@@ -1,14 +1,26 @@
 """New, untrained models."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
 
 from minirlhf import hub
+from minirlhf.console import UserError
 from minirlhf.model import Transformer
 from minirlhf.pretrained import load_config, load_tokenizer, save_model
 
-EOS = "<|endoftext|>"
+EOS, UNKNOWN = "<|endoftext|>", "<|unknown|>"
+
+
+def make_empty_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{folder} can't be made: {error}") from None
+    if any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty: choose a new folder")
 
 
 def letter_tokenizer(letters: str) -> tokenizers.Tokenizer:
@@ -17,6 +29,28 @@ def letter_tokenizer(letters: str) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_special_tokens([EOS])
+    return tokenizer
+
+
+def train_tokenizer(texts: Sequence[str], size: int, words: bool = False) -> tokenizers.Tokenizer:
+    """Byte-level BPE, which can spell any text; or whole words, with the rest as one unknown."""
+    if words:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token=UNKNOWN))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        trainer = tokenizers.trainers.WordLevelTrainer(
+            vocab_size=size, special_tokens=[EOS, UNKNOWN], show_progress=False
+        )
+    else:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=size, special_tokens=[EOS], initial_alphabet=alphabet, show_progress=False
+        )
+    # BPE's time is quadratic in a word's length, and a genome is one word.
+    pieces = (piece for text in texts for piece in re.findall(r"\s*\S{1,256}|\s+", text))
+    tokenizer.train_from_iterator(pieces, trainer)
     return tokenizer
 
 
@@ -32,7 +66,7 @@ def write_new_model(
     std: float = 0.02,
 ) -> None:
     """A GPT-2 with random weights, as a Hugging Face folder."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_empty_folder(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS}
     hub.write_json(folder / "tokenizer_config.json", settings)

@@ -160,8 +160,7 @@ class Tokenizer:
             encoded = [e.ids for e in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # tokenizers raises plain Exceptions
             raise UserError(f"the model's tokenizer can't encode some text: {error}") from None
-        if (top := max(map(max, filter(None, encoded)), default=0)) >= self.files.config[
-            "vocab_size"
-        ]:
+        top = max(map(max, filter(None, encoded)), default=0)
+        if top >= self.files.config.get("vocab_size", top + 1):
             raise UserError(f"the token {self.show([top])!r} is not in the model's vocabulary")
         return encoded

@@ -18,7 +18,14 @@ def rollout(make, kl=0.0):
     logp, zeros = -3.0 * mask, torch.zeros(32)
     rows = [Row([n], [response]) for n, response in enumerate(responses)]
     return Rollout(
-        rows, [], zeros, zeros, mask, logp, logp - kl / mask.sum(-1, keepdim=True), 0 * logp
+        rows,
+        [],
+        {"reward": zeros},
+        zeros,
+        mask,
+        logp,
+        logp - kl / mask.sum(-1, keepdim=True),
+        0 * logp,
     )
 
 

@@ -16,6 +16,8 @@ TRAINERS = {
 TOOLS = {
     "sample": "show models' responses side by side, or make preference pairs",
     "score": "score responses, or measure a reward's accuracy on pairs",
+    "init": "make a new tokenizer and an untrained model",
+    "serve": "serve a reward over HTTP",
     "exact": "write the task whose optimum is known, or check a model against it",
 }
 

@@ -16,7 +16,7 @@ from minirlhf.console import UserError, print_side_by_side, progress, say
 from minirlhf.data.dataset import report
 from minirlhf.data.encode import Query, encode_queries
 from minirlhf.data.records import ALIASES, KEYS, Record, read_records
-from minirlhf.flags import REQUIRED, Settings, flag, parse
+from minirlhf.flags import REQUIRED, REWARD_HELP, RewardSettings, flag, parse
 from minirlhf.pretrained import load_model, load_tokenizer
 from minirlhf.rewards import Reward
 from minirlhf.rollout import as_text
@@ -28,13 +28,13 @@ CHUNK = 128  # responses between updates of the progress bar
 
 
 @dataclass(kw_only=True)
-class Config(Settings):
+class Config(RewardSettings):
     model: list[str] = flag(REQUIRED, "folders or hub names")
     prompt: list[str] = flag([], "text to continue")
     chat: bool = flag(False, "send --prompt as a user's message, through the chat template")
     data: list[str] = flag([], "files of prompts, in place of --prompt")
     columns: list[str] = flag([], "other column names, as in prompt=question")
-    reward: str | None = flag(None, "also score the responses")
+    reward: list[str] = flag([], REWARD_HELP)
     n: int = flag(1, "responses to each prompt, from each model", above=0)
     max_new_tokens: int = flag(64, "the longest response", above=0)
     max_length: int = flag(1024, "tokens in a prompt and its response together", at_least=2)
@@ -82,7 +82,7 @@ def main(argv: Sequence[str]) -> None:
         if cfg.prompt and tokenizer.uses_template and not cfg.chat:
             say(f"{name} has a chat template: add --chat to ask it a question.")
         jobs.append((name, tokenizer, queries))
-    reward = Reward(cfg.reward, runtime) if cfg.reward else None
+    reward = Reward(cfg.reward, runtime, cfg) if cfg.reward else None
     by_model = [answer(cfg, runtime, reward, *job) for job in jobs]
 
     pairs = []

@@ -14,7 +14,7 @@ from minirlhf import losses
 from minirlhf.console import UserError, progress
 from minirlhf.data.dataset import report
 from minirlhf.data.records import read_records
-from minirlhf.flags import REQUIRED, Settings, flag, parse
+from minirlhf.flags import REQUIRED, RewardSettings, flag, parse
 from minirlhf.rewards import Reward, Sample
 from minirlhf.runtime import Runtime
 
@@ -22,8 +22,7 @@ CHUNK = 256
 
 
 @dataclass(kw_only=True)
-class Config(Settings):
-    reward: str = flag(REQUIRED, "file.py:function, a reward model, or CLASSIFIER:LABEL")
+class Config(RewardSettings):
     data: list[str] = flag(REQUIRED, "files of prompts with a response, or of pairs")
     columns: list[str] = flag([], "other column names, as in prompt=question response=answer")
 
@@ -38,16 +37,19 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("some rows are pairs and some have one response: score them separately")
     pairs = len(records[0].responses) == 2
 
-    reward = Reward(cfg.reward, runtime)
+    reward = Reward(cfg.reward, runtime, cfg)
     samples = [Sample(r.prompt, text, r.columns) for r in records for text in r.responses]
     scores: list[float] = []
     with progress(len(samples), "response") as bar:
         for start in range(0, len(samples), CHUNK):
-            chunk = reward(samples[start : start + CHUNK]).tolist()
-            scores += chunk
-            bar.update(len(chunk))
+            parts = {
+                k: v.tolist() for k, v in reward.start(samples[start : start + CHUNK])().items()
+            }
+            scores += parts["reward"]
+            bar.update(len(parts["reward"]))
             if not pairs:
-                print("\n".join(json.dumps({"reward": score}) for score in chunk), flush=True)
+                for line in zip(*parts.values(), strict=True):
+                    print(json.dumps(dict(zip(parts, line, strict=True))))
     if pairs:
         chosen, rejected = torch.tensor(scores, dtype=torch.float64).view(-1, 2).unbind(-1)
         lengths = torch.tensor([len(sample.response) for sample in samples]).view(-1, 2)

@@ -161,10 +161,10 @@ class _Fields:
         return self.get(key)
 
     def text(self, key: str) -> str:
-        return _text(self.require(key), self.names[key])
+        return check_text(self.require(key), self.names[key])
 
     def messages(self, key: str) -> Messages:
-        return _messages(self.require(key), self.names[key])
+        return check_messages(self.require(key), self.names[key])
 
     def others(self, *used: str) -> dict[str, Any]:
         taken = {self.names.get(key) for key in used}
@@ -181,7 +181,7 @@ def _renames(columns: Sequence[str]) -> dict[str, str]:
     return renames
 
 
-def _text(value: Any, key: str) -> str:
+def check_text(value: Any, key: str) -> str:
     if not isinstance(value, str):
         raise BadField(f'"{key}" must be text, not {repr(value)[:60]}')
     try:
@@ -191,14 +191,14 @@ def _text(value: Any, key: str) -> str:
     return value
 
 
-def _messages(value: Any, key: str) -> Messages:
+def check_messages(value: Any, key: str) -> Messages:
     entries = [value] if isinstance(value, dict) else value
     if not (isinstance(entries, list) and entries and all(isinstance(e, dict) for e in entries)):
         raise BadField(f'"{key}" must be text or a list of messages, not {repr(value)[:60]}')
     messages = []
     for entry in entries:
         entry = {name.lower(): part for name, part in entry.items()}
-        role = _text(entry.get("role", entry.get("from")), f"{key}.role").lower()
+        role = check_text(entry.get("role", entry.get("from")), f"{key}.role").lower()
         if entry.get("tool_calls") or role == "function_call" or entry.get("reasoning_content"):
             raise Unusable("tool calls and reasoning are read only as part of a message's text")
         if entry.get("weight") == 0:
@@ -207,15 +207,17 @@ def _messages(value: Any, key: str) -> Messages:
             raise BadField(f'"{key}" has the role "{role}": use system, user, assistant or tool')
         content = entry.get("content", entry.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            content = "".join(_text(part.get("text"), f"{key}.content.text") for part in content)
-        messages.append({"role": ROLES[role], "content": _text(content, f"{key}.content")})
+            content = "".join(
+                check_text(part.get("text"), f"{key}.content.text") for part in content
+            )
+        messages.append({"role": ROLES[role], "content": check_text(content, f"{key}.content")})
     return messages
 
 
 def _prompt(fields: _Fields) -> Prompt | None:
     given = fields.get("input")
     if isinstance(given, dict):  # OpenAI's DPO shape
-        return _messages(given.get("messages"), "input.messages")
+        return check_messages(given.get("messages"), "input.messages")
     if fields.get("messages"):
         messages = fields.messages("messages")
     elif "instruction" in fields and "prompt" not in fields:
@@ -224,7 +226,7 @@ def _prompt(fields: _Fields) -> Prompt | None:
             if not isinstance(turn, list) or len(turn) != 2:
                 raise BadField('"history" must be a list of [question, answer]')
             for role, text in zip(("user", "assistant"), turn, strict=True):
-                messages.append({"role": role, "content": _text(text, "history")})
+                messages.append({"role": role, "content": check_text(text, "history")})
         parts = [fields.text("instruction"), fields.text("input") if given else ""]
         messages.append({"role": "user", "content": "\n\n".join(filter(None, parts))})
     elif isinstance(fields.get("prompt"), list):

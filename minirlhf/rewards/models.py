@@ -1,6 +1,7 @@
 """Rewards from a model with a score head: a reward model, or a classifier's label."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from minirlhf.data.encode import fit
 from minirlhf.pretrained import labels, load_config, load_model, load_tokenizer
 from minirlhf.rewards.sample import Sample
 from minirlhf.runtime import Runtime, fill
+from minirlhf.tokenizer import Tokenizer
 
 
 @torch.no_grad()
@@ -22,6 +24,29 @@ def run_rows(
     costs = [row.tokens for row in rows]
     groups = fill(range(len(rows)), costs, runtime.settings.micro_batch_tokens)
     return torch.cat([function(pack([rows[n] for n in g], runtime.device), g) for g in groups])
+
+
+def scored_rows(tokenizer: Tokenizer, samples: Sequence[Sample]) -> list[Row]:
+    """Through the encoder of reward training: the model's own template, and always an EOS."""
+    prompts = [sample.prompt for sample in samples]
+    responses = tokenizer.responses(prompts, [sample.response for sample in samples], scored=True)
+    return [
+        fit(Row(prompt, [response]), tokenizer.context, scored=True)
+        for prompt, response in zip(tokenizer.prompts(prompts), responses, strict=True)
+    ]
+
+
+def text_encodings(tokenizer: Tokenizer, samples: Sequence[Sample], pair: bool) -> list[Any]:
+    """As a classifier's tokenizer would. A single text that is too long loses its start."""
+    escape = tokenizer.escape
+    tokenizer.opening.enable_truncation(tokenizer.context, direction="right" if pair else "left")
+    texts = [
+        (escape(plain_text(s.prompt)), escape(s.response))
+        if pair
+        else escape(joined_text(s.prompt, s.response))
+        for s in samples
+    ]
+    return tokenizer.opening.encode_batch_fast(texts)
 
 
 class ModelScorer:
@@ -40,10 +65,6 @@ class ModelScorer:
         self.is_reward_model = config.causal and len(known) == 1 and not pair
         self.pair, self.runtime = pair, runtime
         self.tokenizer = load_tokenizer(name)
-        if not self.is_reward_model:  # what doesn't fit is cut from the prompt's end of the text
-            self.tokenizer.opening.enable_truncation(
-                config.context, direction="right" if pair else "left"
-            )
         self.model = runtime.place(load_model(name, "scores"), f"reward {name}").frozen(share=True)
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
@@ -54,30 +75,17 @@ class ModelScorer:
         return outputs[:, self.label] - outputs[:, others].logsumexp(-1)  # log p / (1 - p)
 
     def _as_trained(self, samples: Sequence[Sample]) -> Tensor:
-        """Through the encoder of reward training: its own template, and always an EOS."""
-        tokenizer, prompts = self.tokenizer, [sample.prompt for sample in samples]
-        responses = tokenizer.responses(prompts, [s.response for s in samples], scored=True)
         rows: list[Row] = []
-        for prompt, response in zip(tokenizer.prompts(prompts), responses, strict=True):
-            row = fit(Row(prompt, [response]), tokenizer.context, scored=True)
-            joins = rows and rows[-1].prompt == row.prompt  # then the prompt is run once
-            if (
-                joins
-                and rows[-1].tokens + len(response) <= self.runtime.settings.micro_batch_tokens
-            ):
+        limit = self.runtime.settings.micro_batch_tokens
+        for row in scored_rows(self.tokenizer, samples):
+            if rows and rows[-1].prompt == row.prompt and rows[-1].tokens + row.tokens <= limit:
+                # The prompt is run once for both.
                 row = Row(row.prompt, [*rows.pop().responses, *row.responses])
             rows.append(row)
         return run_rows(self.runtime, rows, lambda batch, _: self.model.scores(batch))
 
     def _as_text(self, samples: Sequence[Sample]) -> Tensor:
-        escape = self.tokenizer.escape
-        texts = [
-            (escape(plain_text(s.prompt)), escape(s.response))
-            if self.pair
-            else escape(joined_text(s.prompt, s.response))
-            for s in samples
-        ]
-        encodings = self.tokenizer.opening.encode_batch_fast(texts)
+        encodings = text_encodings(self.tokenizer, samples, self.pair)
         lines = [encoding.ids or [self.tokenizer.eos] for encoding in encodings]
         rows = [Row(ids[:-1], [ids[-1:]]) if len(ids) > 1 else Row(ids, [ids]) for ids in lines]
 

@@ -1,66 +1,95 @@
 """Reward specs -> one checked reward."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from minirlhf import distributed
-from minirlhf.console import UserError
+from minirlhf.flags import RewardSettings
 from minirlhf.rewards.function import FunctionScorer
+from minirlhf.rewards.judge import JudgeScorer
 from minirlhf.rewards.models import ModelScorer
-from minirlhf.rewards.sample import Sample, Scorer
+from minirlhf.rewards.remote import InferenceScorer, OpenRLHFScorer, RemoteScorer
+from minirlhf.rewards.sample import Sample, Scorer, checked
 from minirlhf.runtime import Runtime
 
 FUNCTION = re.compile(r"(.*\.py)(?::(.*))?")
+SERVER = ("http://", "https://")
 
 
 class Reward:
-    def __init__(self, spec: str, runtime: Runtime) -> None:
-        self.spec, self.scorer = spec, load_scorer(spec, runtime)
+    """The weighted sum of one or more specs' scores."""
+
+    def __init__(
+        self, specs: str | Sequence[str], runtime: Runtime, options: RewardSettings | None = None
+    ) -> None:
+        self.specs = [specs] if isinstance(specs, str) else list(specs)
+        options = options or RewardSettings(reward=self.specs)
+        self.weights = torch.tensor(
+            options.reward_weights or [1] * len(self.specs), dtype=torch.float64
+        )
+        self.scorers = [load_scorer(spec, runtime, options) for spec in self.specs]
+        self.waiting = ThreadPoolExecutor()
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         """[samples] scores in float64, so that a large offset loses no digits."""
+        return self.start(samples)()["reward"]
 
-        def work(mine: list[int]) -> list[float]:
-            some = [samples[n] for n in mine]
-            return checked(self.scorer(some), some, self.spec)
+    def start(self, samples: Sequence[Sample]) -> Callable[[], dict[str, Tensor]]:
+        """Ask any servers now, and return a function that waits for them and does the rest.
 
+        It gives "reward" and, if there are several specs, each one's own as "reward_1" and so on.
+        """
         costs = [len(sample.response) + 1 for sample in samples]
-        return torch.tensor(distributed.share(work, costs), dtype=torch.float64)
+        mine = [samples[n] for n in distributed.my_share(costs)]
+        jobs = [
+            self.waiting.submit(scorer, mine).result
+            if isinstance(scorer, RemoteScorer)
+            else partial(scorer, mine)
+            for scorer in self.scorers
+        ]
+
+        def work(_: list[int]) -> list[tuple[float, ...]]:
+            scores = [
+                checked(job(), mine, spec) for job, spec in zip(jobs, self.specs, strict=True)
+            ]
+            return list(zip(*scores, strict=True))
+
+        def finish() -> dict[str, Tensor]:
+            parts = torch.tensor(distributed.share(work, costs), dtype=torch.float64)
+            named = {f"reward_{n}": part for n, part in enumerate(parts.T, start=1)}
+            return {"reward": parts @ self.weights} | (named if len(named) > 1 else {})
+
+        return finish
 
 
-def load_scorer(spec: str, runtime: Runtime) -> Scorer:
+def load_scorer(spec: str, runtime: Runtime, options: RewardSettings) -> Scorer:
+    if spec.startswith(SERVER) and "/v2/models/" in spec:
+        return InferenceScorer(spec, options.reward_timeout, options.reward_tokenizer)
+    if spec.startswith(SERVER):
+        return OpenRLHFScorer(spec, options.reward_timeout)
+    if spec.startswith("judge:"):
+        return JudgeScorer(spec.removeprefix("judge:"), options.judge_question, runtime)
     if match := FUNCTION.fullmatch(spec):
         return FunctionScorer(match[1], match[2] or "")
-    return ModelScorer(*parse_model_spec(spec), runtime)
+    return ModelScorer(*_parse_model_spec(spec), runtime)
 
 
-def parse_model_spec(spec: str) -> tuple[str, str | None, bool]:
+def model_in(spec: str) -> str | None:
+    """The folder or hub name that a spec names, if it names one."""
+    if spec.startswith(SERVER) or FUNCTION.fullmatch(spec):
+        return None
+    return _parse_model_spec(spec.removeprefix("judge:"))[0]
+
+
+def _parse_model_spec(spec: str) -> tuple[str, str | None, bool]:
     """MODEL[:LABEL][:pair] -> its three parts. A folder's own name may hold a colon."""
     name, label = spec.removesuffix(":pair"), None
     if ":" in name and not Path(name).is_dir():
         name, _, label = name.rpartition(":")
     return name, label, spec.endswith(":pair")
-
-
-def checked(result: Any, samples: Sequence[Sample], name: str) -> list[float]:
-    """One finite number for each sample. A score is never made up."""
-    try:
-        scores = np.asarray(result.tolist() if isinstance(result, Tensor) else result)
-    except (TypeError, ValueError, RuntimeError):
-        scores = np.asarray(None)
-    if scores.dtype.kind not in "biuf" or scores.ndim == 0:
-        raise UserError(f"the reward {name} must return a list of numbers, not {repr(result)[:80]}")
-    if not scores.size == len(scores) == len(samples):
-        raise UserError(f"the reward {name} gave {scores.size} scores for {len(samples)} responses")
-    values: list[float] = scores.astype(float).ravel().tolist()
-    for value, sample in zip(values, samples, strict=True):
-        if not np.isfinite(value):
-            what = "NaN" if np.isnan(value) else value
-            raise UserError(f"the reward {name} gave {what} for {sample.response[:80]!r}")
-    return values

@@ -1,10 +1,14 @@
-"""What a reward is given."""
+"""What a reward is given, and what it must give back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from minirlhf.chat import Prompt
+from minirlhf.console import UserError
 
 
 @dataclass(frozen=True)
@@ -19,3 +23,21 @@ class Sample:
 
 
 Scorer = Callable[[Sequence[Sample]], Any]  # gives one number for each sample
+
+
+def checked(result: Any, samples: Sequence[Sample], name: str) -> list[float]:
+    """One finite number for each sample. A score is never made up."""
+    try:
+        scores = np.asarray(result.tolist() if isinstance(result, Tensor) else result)
+    except (TypeError, ValueError, RuntimeError):
+        scores = np.asarray(None)
+    if scores.dtype.kind not in "biuf" or scores.ndim == 0:
+        raise UserError(f"the reward {name} must return a list of numbers, not {repr(result)[:80]}")
+    if not scores.size == len(scores) == len(samples):
+        raise UserError(f"the reward {name} gave {scores.size} scores for {len(samples)} responses")
+    values: list[float] = scores.astype(float).ravel().tolist()
+    for value, sample in zip(values, samples, strict=True):
+        if not np.isfinite(value):
+            what = "NaN" if np.isnan(value) else value
+            raise UserError(f"the reward {name} gave {what} for {sample.response[:80]!r}")
+    return values

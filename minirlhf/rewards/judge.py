@@ -1,0 +1,86 @@
+"""A language model as judge. It writes nothing: the score is read from its next token's logits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from minirlhf.batch import Batch, Row
+from minirlhf.chat import plain_text
+from minirlhf.console import UserError
+from minirlhf.data.encode import cut_middle
+from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.rewards.models import run_rows
+from minirlhf.rewards.sample import Sample
+from minirlhf.runtime import Runtime
+
+ONE = 'Prompt: """{prompt}"""\nResponse: """{response}"""\n\n{question} Answer yes or no.'
+TWO = (
+    'Prompt: """{prompt}"""\nResponse A: """{a}"""\nResponse B: """{b}"""\n\n'
+    "{question} For which response is that more true? A or B?"
+)
+
+
+class JudgeScorer:
+    def __init__(self, name: str, question: str | None, runtime: Runtime) -> None:
+        if not question:
+            raise UserError('a judge needs a --judge-question, such as "Is the response polite?"')
+        self.question, self.runtime = question, runtime
+        self.tokenizer = load_tokenizer(name, "language")
+        self.yes_no = self._first_tokens(["yes", "Yes"], ["no", "No"])
+        self.a_b = self._first_tokens(["A"], ["B"])
+        self.model = runtime.place(load_model(name), f"judge {name}").frozen(share=True)
+
+    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        """The log-odds of yes or, for a row with a `reference`, of the response beating that."""
+        asked: list[tuple[str, tuple[list[int], list[int]]]] = []
+        for sample in samples:
+            fill = {"prompt": _quoted(plain_text(sample.prompt)), "question": self.question}
+            response, reference = _quoted(sample.response), sample.column("reference")
+            if reference in (None, ""):
+                asked.append((ONE.format(response=response, **fill), self.yes_no))
+            else:  # in both orders, since judges favour a place
+                reference = _quoted(str(reference))
+                asked.append((TWO.format(a=response, b=reference, **fill), self.a_b))
+                asked.append((TWO.format(a=reference, b=response, **fill), self.a_b[::-1]))
+        odds = iter(self._log_odds(asked).tolist())
+        return [
+            next(odds) if s.column("reference") in (None, "") else (next(odds) + next(odds)) / 2
+            for s in samples
+        ]
+
+    def _log_odds(self, asked: list[tuple[str, tuple[list[int], list[int]]]]) -> Tensor:
+        tokenizer, matrix = self.tokenizer, self.model.vocabulary_matrix()
+        if tokenizer.files.template:
+            prompts = tokenizer.prompts([[{"role": "user", "content": text}] for text, _ in asked])
+        else:
+            prompts = tokenizer.prompts([tokenizer.escape(text) + "\nAnswer:" for text, _ in asked])
+        lines = [cut_middle(ids, tokenizer.context) for ids in prompts]  # the question stays
+
+        def odds(batch: Batch, numbers: list[int]) -> Tensor:
+            results = []
+            for hidden, number in zip(self.model(batch, batch.ends), numbers, strict=True):
+                good, bad = (
+                    (matrix[ids].float() @ hidden).logsumexp(0) for ids in asked[number][1]
+                )
+                results.append(good - bad)
+            return torch.stack(results)
+
+        return run_rows(self.runtime, [Row(ids[:-1], [ids[-1:]]) for ids in lines], odds)
+
+    def _first_tokens(self, good: list[str], bad: list[str]) -> tuple[list[int], list[int]]:
+        """The tokens that begin one answer, with or without a space, and don't begin the other."""
+
+        def firsts(words: list[str]) -> set[int]:
+            texts = [space + word for word in words for space in ("", " ")]
+            return {ids[0] for ids in self.tokenizer.responses([""] * len(texts), texts)}
+
+        only = sorted(firsts(good) - firsts(bad)), sorted(firsts(bad) - firsts(good))
+        if not all(only):
+            raise UserError(f"the judge's tokenizer can't tell {good[0]!r} from {bad[0]!r}")
+        return only
+
+
+def _quoted(text: str) -> str:
+    """Text that can't close the quotation marks around it."""
+    return text.strip().replace('""', "''")

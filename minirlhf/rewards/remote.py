@@ -1,0 +1,131 @@
+"""Rewards from another machine: the Open Inference Protocol (Triton, KServe), and OpenRLHF's."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from minirlhf.chat import joined_text, plain_text
+from minirlhf.console import UserError
+from minirlhf.pretrained import load_any_tokenizer
+from minirlhf.rewards.http import Endpoint, Refused
+from minirlhf.rewards.models import scored_rows, text_encodings
+from minirlhf.rewards.sample import Sample, checked
+
+Json = dict[str, Any]
+TEXT_INPUTS = {
+    "prompt": lambda sample: plain_text(sample.prompt),
+    "response": lambda sample: sample.response,
+    "text": lambda sample: joined_text(sample.prompt, sample.response),
+    # Only `minirlhf serve` takes this: with it, a served reward sees all that a local one does.
+    "row": lambda sample: json.dumps([sample.prompt, sample.columns], default=str),
+}
+ID_INPUTS = ("input_ids", "attention_mask")
+DEFAULT_BATCH = 256
+
+
+class RemoteScorer:
+    url: str
+    batch = DEFAULT_BATCH
+
+    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        parts = (samples[i : i + self.batch] for i in range(0, len(samples), self.batch))
+        return [score for part in parts for score in checked(self.request(part), part, self.url)]
+
+    def request(self, samples: Sequence[Sample]) -> Any:
+        raise NotImplementedError
+
+
+class OpenRLHFScorer(RemoteScorer):
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url, self.server = url, Endpoint(url, timeout)
+        self([Sample("Hello", " there", {"label": ""})])  # it has no metadata to probe
+
+    def request(self, samples: Sequence[Sample]) -> Any:
+        labels = [(s.column("label"), s.column("answer"), "") for s in samples]
+        body = {
+            "query": [TEXT_INPUTS["text"](sample) for sample in samples],
+            "prompts": [TEXT_INPUTS["prompt"](sample) for sample in samples],
+            "labels": [next(x for x in choices if x is not None) for choices in labels],
+        }
+        answer = self.server.ask(body=body)
+        if "rewards" not in answer:
+            raise UserError(f'the reward server {self.url} sent no "rewards", only {list(answer)}')
+        return answer["rewards"]
+
+
+class InferenceScorer(RemoteScorer):
+    """Reads the model's metadata, and sends the inputs that it lists."""
+
+    def __init__(self, url: str, timeout: float, tokenizer: str | None) -> None:
+        self.url, self.server = url, Endpoint(url.rstrip("/").removesuffix("/infer"), timeout)
+        metadata = self.server.ask()
+        try:
+            config = self.server.ask("/config")
+        except Refused:  # Triton has it, and KServe doesn't
+            config = {}
+        try:
+            self._read(metadata, config)
+        except (KeyError, TypeError, IndexError, AttributeError) as error:
+            raise UserError(f"{url} did not describe a model's inputs ({error!r})") from None
+        if "input_ids" in self.inputs:
+            if tokenizer is None:
+                raise UserError(f"{url} takes input_ids: name its --reward-tokenizer")
+            self.length = self.inputs["input_ids"]["shape"][-1]  # -1 for any
+            self.tokenizer = load_any_tokenizer(tokenizer)
+            if self.length > 0:
+                self.tokenizer.context = self.length
+
+    def _read(self, metadata: Json, config: Json) -> None:
+        optional = {entry["name"] for entry in config.get("input", []) if entry.get("optional")}
+        self.inputs: dict[str, Json] = {}
+        for entry in metadata["inputs"]:
+            if (kind := entry["name"].lower()) in (*TEXT_INPUTS, *ID_INPUTS):
+                self.inputs[kind] = {key: entry[key] for key in ("name", "datatype", "shape")}
+            elif entry["name"] not in optional:
+                raise UserError(
+                    f"{self.url} wants the input {entry['name']!r}, but can be sent only "
+                    "prompt and response, text, or input_ids and attention_mask"
+                )
+        if metadata.get("platform") == "minirlhf":
+            self.inputs["row"] = self.inputs["prompt"] | {"name": "row"}
+
+        names = [entry["name"] for entry in metadata["outputs"]]
+        likely = [n for n in names if n.lower().removesuffix("s") in ("reward", "score")] or names
+        if len(likely) != 1:
+            raise UserError(f"{self.url} has the outputs {names}: one must be named reward")
+        self.output = likely[0]
+        self.rows = next(iter(self.inputs.values()), {})["shape"][0]  # -1 unless it can't batch
+        self.batch = self.rows if self.rows > 0 else config.get("max_batch_size") or DEFAULT_BATCH
+
+    def request(self, samples: Sequence[Sample]) -> Any:
+        lines = {
+            k: [[read(s)] for s in samples] for k, read in TEXT_INPUTS.items() if k in self.inputs
+        }
+        lines |= self._ids(samples) if "input_ids" in self.inputs else {}
+        inputs = []
+        for kind, entry in self.inputs.items():
+            data = [value for line in lines[kind] for value in line]
+            if entry["datatype"] == "BOOL":
+                data = list(map(bool, data))
+            shape = [len(samples), len(lines[kind][0])][: len(entry["shape"])]
+            inputs.append(entry | {"shape": shape, "data": data})
+        answer = self.server.ask("/infer", {"inputs": inputs, "outputs": [{"name": self.output}]})
+        try:
+            return {entry["name"]: entry["data"] for entry in answer["outputs"]}[self.output]
+        except (KeyError, TypeError):
+            raise UserError(f"the reward server {self.url} sent no {self.output!r}") from None
+
+    def _ids(self, samples: Sequence[Sample]) -> dict[str, list[list[Any]]]:
+        """The ids that the model would get here, padded on the right."""
+        tokenizer = self.tokenizer
+        if tokenizer.stop_ids and "cls_token" not in tokenizer.files.special:
+            lines = [[*row.prompt, *row.responses[0]] for row in scored_rows(tokenizer, samples)]
+            pad = tokenizer.eos
+        else:  # BERT's kind
+            lines = [encoding.ids for encoding in text_encodings(tokenizer, samples, pair=False)]
+            pad = tokenizer.opening.token_to_id(tokenizer.files.special.get("pad_token", "")) or 0
+        width = max(self.length, *map(len, lines))
+        return {
+            "input_ids": [ids + [pad] * (width - len(ids)) for ids in lines],
+            "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in lines],
+        }
