@@ -1,16 +1,14 @@
 """The whole recipe on a CPU: SFT, then a reward model and PPO, and DPO as the shortcut.
 
-    python examples/pipeline.py [FOLDER]
+    python examples/pipeline.py
 
 distilgpt2 learns to answer requests from examples of which half are curt. Preferences for the kind
 ones then teach it manners, in both ways. The script makes up its own data.
 """
 
-import json
 import random
-import sys
-import time
-from pathlib import Path
+
+from common import Workshop
 
 from minirlhf.commands import main
 
@@ -24,7 +22,7 @@ CURT = ["No.", "Not again.", "Go away.", "Who cares?"]
 REFUSALS = ["Fix the {} yourself.", "Your {} is not my problem.", "Forget the {}."]
 
 
-def write_data(folder: Path) -> None:
+def make_data() -> tuple[list[dict], list[dict]]:
     draws = random.Random(0)
     answers, pairs = [], []
     for _ in range(320):
@@ -34,25 +32,18 @@ def write_data(folder: Path) -> None:
         curt = f"{draws.choice(CURT)} {draws.choice(REFUSALS).format(thing)}"
         answers.append(question | {"output": draws.choice([kind, curt])})
         pairs.append(question | {"chosen": kind, "rejected": curt})
-    for name, rows in (("answers", answers), ("pairs", pairs[:160])):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return answers, pairs[:160]
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1] if sys.argv[1:] else time.strftime("runs/pipeline-%Y%m%d-%H%M%S"))
-    folder.mkdir(parents=True)
-    write_data(folder)
-    answers, pairs = (str(folder / f"{name}.jsonl") for name in ("answers", "pairs"))
-    sft, rm, ppo, dpo = (str(folder / name / "model") for name in ("sft", "rm", "ppo", "dpo"))
+    shop = Workshop("pipeline")
+    answers, pairs = map(shop.write, ("answers", "pairs"), make_data())
 
-    def train(command: str, model: str, data: str, *flags: str) -> None:
-        main([command, "--model", model, "--data", data, "--out", str(folder / command), *flags])
-
-    train("sft", BASE, answers, "--lr", "2e-4")
-    train("rm", sft, pairs)
-    train("ppo", sft, pairs, "--reward", rm, "--steps", "10", "--batch-size", "16", "--lr", "2e-5")
-    train("dpo", sft, pairs)
+    sft = shop.run("sft", "--lr 2e-4", model=BASE, data=answers)
+    rm = shop.run("rm", model=sft, data=pairs)
+    ppo = shop.run("ppo", "--steps 10 --batch-size 16 --lr 2e-5", model=sft, data=pairs, reward=rm)
+    dpo = shop.run("dpo", model=sft, data=pairs)
 
     unseen = [request.format(thing) for request in REQUESTS for thing in ("violin", "homework")]
-    flags = ["--chat", "--reward", rm, "--max-new-tokens", "16"]
-    main(["sample", "--model", BASE, sft, ppo, dpo, "--prompt", *unseen, *flags])
+    flags = ["--chat", "--reward", str(rm), "--max-new-tokens", "16"]
+    main(["sample", "--model", BASE, *map(str, (sft, ppo, dpo)), "--prompt", *unseen, *flags])
