@@ -10,6 +10,7 @@ from pathlib import Path
 
 from common import Workshop
 
+from minirlhf.flags import Settings
 from minirlhf.rewards import Reward, Sample
 from minirlhf.runtime import Runtime
 from train_ppo import OPENINGS, SENTIMENT
@@ -20,7 +21,7 @@ TAGS = {"Positive review:": 1, "Negative review:": -1}
 
 @cache
 def classifier() -> Reward:
-    return Reward(SENTIMENT, Runtime())
+    return Reward(SENTIMENT, Runtime(Settings(precision="fp32")), shared=False)
 
 
 def follows(

@@ -18,6 +18,8 @@ draws = random.Random(0)
 
 def genome() -> str:
     if sys.argv[1:]:
+        if not Path(sys.argv[1]).is_file():
+            sys.exit(__doc__)
         lines = Path(sys.argv[1]).read_text().upper().splitlines()
         return "".join(base for line in lines if line[:1] != ">" for base in line if base in "ACGT")
     regions = [draws.choice([(3, 2, 2, 3), (2, 3, 3, 2)]) for _ in range(2000)]

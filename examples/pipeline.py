@@ -40,7 +40,7 @@ if __name__ == "__main__":
     answers, pairs = map(shop.write, ("answers", "pairs"), make_data())
 
     sft = shop.run("sft", "--lr 2e-4", model=BASE, data=answers)
-    rm = shop.run("rm", model=sft, data=pairs)
+    rm = shop.run("rm", "--lr 3e-4 --batch-size 8", model=sft, data=pairs)
     ppo = shop.run("ppo", "--steps 10 --batch-size 16 --lr 2e-5", model=sft, data=pairs, reward=rm)
     dpo = shop.run("dpo", model=sft, data=pairs)
 

@@ -47,8 +47,8 @@ def shared_length(a: str, b: str) -> int:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        self.source, self.special_tokens = source, special_tokens
+    def __init__(self, source: str, variables: dict[str, Any]) -> None:
+        self.source, self.variables = source, variables
 
     @cached_property
     def _template(self) -> Template:
@@ -70,7 +70,7 @@ class ChatTemplate:
         """With `cue`, the text ends where the assistant's next answer would begin."""
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=cue, tools=None, **self.special_tokens
+                messages=messages, add_generation_prompt=cue, tools=None, **self.variables
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(f"the model's chat template failed: {error}") from None

@@ -39,7 +39,7 @@ class Tokenizer:
         self.leading: list[int] = probe.ids[: probe.sequence_ids.index(0)]
 
         fallback = "{{ bos_token }}" * bool(self.leading) + FALLBACK_TEMPLATE
-        special = {"bos_token": self.show(self.leading)} | files.special
+        special: dict[str, Any] = {"bos_token": self.show(self.leading)} | files.special
         self.template = ChatTemplate(files.template or fallback, special)
         self.uses_template = files.template is not None  # so the fallback is saved once used
 

@@ -72,7 +72,8 @@ def mock(running):
             def log_message(self, *args):
                 pass
 
-        return f"http://127.0.0.1:{running(ThreadingHTTPServer(('127.0.0.1', 0), Handler)).server_port}"
+        server = running(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        return f"http://127.0.0.1:{server.server_port}"
 
     return start
 
@@ -214,7 +215,7 @@ def test_the_token_is_sent_and_never_shown_or_saved(
     assert not any(
         b"s3cret" in p.read_bytes() for p in (tmp_path / "run").rglob("*") if p.is_file()
     )
-    for leaky in (mock(lambda *_: (401, b"s3cret is wrong")), url.replace("//", "//me:s3cret@")):
+    for leaky in (mock(lambda *_: (401, b"s3cret is wrong")), url.replace("//", "//:s3cret@")):
         assert "s3cret" not in failure(
             capsys, train, "ppo", **flags, out=tmp_path / "b", reward=leaky
         )
@@ -268,6 +269,7 @@ def request(*data, shape=None):
         ("/infer", request(["a"], ["b"], shape=[2, 1]), {}, 400),
         ("/infer", request(["a"] * 257, ["b"] * 257), {}, 400),
         ("/infer", "{}", {"Inference-Header-Content-Length": "2"}, 400),
+        ("/infer", request(["a"], ["b"]), {"Host": "["}, 403),
         ("/infer", "{}", {"Content-Length": "-1"}, 411),
         ("/infer", " " * (http.MAX_BODY + 1), {}, 413),
         ("/infer", request(["a"], ["b"]), {"Host": "elsewhere.example"}, 403),
@@ -295,3 +297,23 @@ def test_several_rewards_add_up_and_are_each_logged(tiny, pairs, tmp_path, capsy
     assert len(lines) == 12
     for line in lines:
         assert line["reward"] == pytest.approx(2 * line["reward_1"] - 0.5 * line["reward_2"])
+
+
+def test_openrlhf_gets_the_models_own_format_if_its_tokenizer_is_named(mock, tiny):
+    bodies = []
+    url = mock(lambda path, body: bodies.append(body) or lengths(path, body)) + "/get_reward"
+    reward = Reward(url, RUNTIME, RewardSettings(reward=[url], reward_tokenizer=str(tiny)))
+    reward([Sample([{"role": "user", "content": "Tea?"}], "Yes")])
+    assert bodies[-1]["query"] == ["\n\nHuman: Tea?\n\nAssistant: Yes<|endoftext|>"]
+
+
+def test_a_batch_of_too_many_bytes_is_halved(mock):
+    url = mock(lambda path, body: (413, b"") if len(body["query"]) > 1 else lengths(path, body))
+    assert Reward(url + "/get_reward", RUNTIME)(SAMPLES).tolist() == [1, 7, 1003, 1]
+
+
+def test_a_checker_may_refuse_the_probe_but_a_wrong_path_is_told_at_once(mock):
+    url = mock(lambda path, body: lengths(path, body) if body["labels"][0] else (500, b""))
+    assert Reward(url + "/get_reward", RUNTIME)([Sample("a", "b", {"answer": 1})]).tolist() == [2]
+    with pytest.raises(UserError, match="404"):
+        Reward(mock(lambda path, body: (404, b"")) + "/get_reward", RUNTIME)

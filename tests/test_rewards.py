@@ -118,3 +118,11 @@ def test_sampled_pairs_train_dpo_and_never_overwrite_a_file(tiny, pairs, tmp_pat
     assert "must be a new file" in failure(
         capsys, tool, capsys, "sample", **flags, n=2, pairs=pairs
     )
+
+
+def test_scores_never_fall_out_of_line_with_their_rows(tmp_path, capsys):
+    rows = [{"messages": QUESTION}, {"prompt": "a", "response": "b"}]
+    flags = {"reward": reward_function("zero"), "data": write_jsonl(tmp_path / "a.jsonl", rows)}
+    assert "line 1: the conversation has no answer" in failure(
+        capsys, tool, capsys, "score", **flags
+    )

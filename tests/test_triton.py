@@ -1,7 +1,7 @@
 """Against NVIDIA's own server and client. They need an environment to themselves:
 
-python3 -m venv triton && triton/bin/pip install nvidia-pytriton
-TRITON_VENV=triton pytest tests/test_triton.py
+python3 -m venv ~/nvidia && ~/nvidia/bin/pip install nvidia-pytriton
+TRITON_VENV=~/nvidia pytest tests/test_triton.py
 """
 
 import json
@@ -32,7 +32,7 @@ def vowels(prompt, response):
 
 @batch
 def count(input_ids):
-    return {"rewards": (input_ids != 0).sum(-1, keepdims=True).astype(np.float32)}
+    return {"rewards": (input_ids != 0).sum(-1, keepdims=True).astype(np.float16)}
 
 config = TritonConfig(
     http_address="127.0.0.1", http_port=int(sys.argv[1]), allow_grpc=False, allow_metrics=False
@@ -42,7 +42,7 @@ with Triton(config=config) as triton:
     score = [Tensor(name="reward", dtype=np.float64, shape=(1,))]
     triton.bind("vowels", vowels, strings, score, config=ModelConfig(max_batch_size=3))
     ids = [Tensor(name="input_ids", dtype=np.int32, shape=(-1,))]
-    score = [Tensor(name="rewards", dtype=np.float32, shape=(1,))]
+    score = [Tensor(name="rewards", dtype=np.float16, shape=(1,))]
     triton.bind("count", count, ids, score, config=ModelConfig(max_batch_size=3))
     print("ready", flush=True)
     triton.serve()
@@ -88,7 +88,7 @@ def test_ppo_against_triton_equals_ppo_with_the_function_here(triton, tiny, pair
     assert largest_difference(tmp_path / "remote/model", tmp_path / "local/model") < 1e-6
 
 
-def test_triton_takes_our_ids(triton, tiny, pairs, tmp_path):
+def test_triton_takes_our_ids_and_answers_in_fp16(triton, tiny, pairs, tmp_path):
     flags = {"reward": f"{triton}/count", "reward_tokenizer": tiny}
     assert train("ppo", model=tiny, data=pairs, out=tmp_path / "run", **flags)[0]["reward"] > 6
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from minirlhf.console import UserError, say
 from minirlhf.data.files import read_rows
-from minirlhf.scratch import train_tokenizer, write_new_model
+from minirlhf.scratch import make_empty_folder, train_tokenizer, write_new_model
 
 SIZES = {"vocab_size": 4096, "layers": 4, "width": 128, "heads": 4, "context": 512}
 
@@ -18,7 +18,7 @@ SIZES = {"vocab_size": 4096, "layers": 4, "width": 128, "heads": 4, "context": 5
 def texts(value: Any) -> Iterator[str]:
     """All the text in a row, whatever its shape."""
     if isinstance(value, str):
-        yield value
+        yield value.encode(errors="replace").decode()  # JSON allows half a surrogate pair
     elif isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from texts(part)
@@ -44,6 +44,7 @@ def main(argv: Sequence[str]) -> None:
     corpus = [text for file in data for _, row in read_rows(file) for text in texts(row)]
     if not any(map(str.strip, corpus)):
         raise UserError(f"{', '.join(data)} holds no text")
+    make_empty_folder(out)
     tokenizer = train_tokenizer(corpus, sizes.pop("vocab_size"), words)
     write_new_model(out, tokenizer, **sizes, seed=seed)
     say(f"{out} is a model of {tokenizer.get_vocab_size():,} tokens. `minirlhf sft` trains it.")

@@ -5,6 +5,7 @@ minirlhf sample --model runs/sft/model --data prompts.jsonl --reward R --n 4 --p
 """
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,8 +52,12 @@ class Config(RewardSettings):
             raise UserError("give either --prompt TEXT or --data FILE")
         if self.pairs and (not self.reward or self.n * len(self.model) < 2):
             raise UserError("--pairs needs a --reward, and --n 2 or more")
-        if self.pairs and (Path(self.pairs).exists() or not Path(self.pairs).parent.is_dir()):
-            raise UserError(f"--pairs {self.pairs} must be a new file in a folder that exists")
+        if self.pairs and (
+            Path(self.pairs).exists() or not os.access(Path(self.pairs).parent, os.W_OK)
+        ):
+            raise UserError(
+                f"--pairs {self.pairs} must be a new file in a folder that you can write to"
+            )
 
 
 @dataclass

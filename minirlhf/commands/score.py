@@ -33,6 +33,8 @@ def main(argv: Sequence[str]) -> None:
     notes: Counter[str] = Counter()
     records = list(read_records(cfg.data, "any", cfg.columns, notes))
     report(cfg.data, len(records), notes)
+    if notes and len(records[0].responses) == 1:  # the scores would not line up with the rows
+        list(read_records(cfg.data, "any", cfg.columns))  # so stop at the first, and name it
     if len({len(record.responses) for record in records}) > 1:
         raise UserError("some rows are pairs and some have one response: score them separately")
     pairs = len(records[0].responses) == 2

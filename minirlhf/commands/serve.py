@@ -8,6 +8,8 @@ a bearer token. On any address but loopback it must be set.
 
 import hmac
 import json
+import re
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,11 +18,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_address
 from socket import AF_INET, AF_INET6
 from typing import Any
-from urllib.parse import urlsplit
 
 from minirlhf import __version__
 from minirlhf.console import UserError, say
-from minirlhf.data.records import BadField, check_messages, check_text
+from minirlhf.data.records import BadField, Unusable, check_messages, check_text
 from minirlhf.flags import RewardSettings, flag, parse
 from minirlhf.rewards import Reward, Sample
 from minirlhf.rewards.http import MAX_BODY, TOKEN_VARIABLE, read_token
@@ -55,9 +56,9 @@ class BadRequest(Exception):
     """Raised with a status and a message."""
 
 
-def is_loopback(host: str | None) -> bool:
+def is_loopback(host: str) -> bool:
     with suppress(ValueError):
-        return ip_address(host or "").is_loopback
+        return ip_address(host).is_loopback
     return host == "localhost"
 
 
@@ -77,6 +78,10 @@ class Server(ThreadingHTTPServer):
             raise UserError(f"can't listen on {host} port {port}: {error}") from None
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_port}{MODEL}"
 
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # a client may leave at any time
+            super().handle_error(request, client_address)
+
 
 class Handler(BaseHTTPRequestHandler):
     server: Server
@@ -89,7 +94,9 @@ class Handler(BaseHTTPRequestHandler):
             status, content = 200, self._answer()
         except BadRequest as error:
             status, content = error.args[0], {"error": error.args[1]}
-        except UserError as error:  # the reward itself failed
+        except (ConnectionError, TimeoutError):
+            raise
+        except Exception as error:  # the reward itself failed
             say(f"error: {error}")
             status, content = 500, {"error": str(error)}
         body = json.dumps(content).encode()
@@ -102,7 +109,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
-    do_POST = do_GET
+    do_POST = do_PUT = do_DELETE = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
         """Requests are not logged."""
@@ -113,9 +120,8 @@ class Handler(BaseHTTPRequestHandler):
         if token and not hmac.compare_digest(given.encode(), f"Bearer {token}".encode()):
             raise BadRequest(401, "a bearer token is needed, and this one is missing or wrong")
         # A web page can point a name of its own at loopback, and then read the answers.
-        if not token and not is_loopback(
-            urlsplit("//" + self.headers.get("Host", "localhost")).hostname
-        ):
+        host = re.sub(r":\d+$", "", self.headers.get("Host", "localhost")).strip("[]")
+        if not token and not is_loopback(host):
             raise BadRequest(403, "with no token, the server answers only to loopback names")
         path = self.path.partition("?")[0].rstrip("/").replace("/versions/1", "")
         if self.command == "GET" and path in PAGES:
@@ -127,7 +133,7 @@ class Handler(BaseHTTPRequestHandler):
         try:
             request = json.loads(body)
             samples = read_samples(request["inputs"])
-        except BadField as error:
+        except (BadField, Unusable) as error:
             raise BadRequest(400, str(error)) from None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise BadRequest(400, f"not an inference request in JSON: {error!r:.200}") from None

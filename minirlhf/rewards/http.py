@@ -25,6 +25,10 @@ def read_token() -> str:
 class Refused(UserError):
     """The server answered, with a status that asking again won't change."""
 
+    def __init__(self, message: str, http_status: int) -> None:
+        super().__init__(message)
+        self.http_status = http_status
+
 
 class Endpoint:
     """Redirects are not followed, so the token goes only where the user said."""
@@ -34,16 +38,22 @@ class Endpoint:
         try:
             self.parts = urlsplit(self.url)
             self.port = self.parts.port
+            (self.parts.hostname or "").encode("idna"), self.parts.path.encode("ascii")
         except ValueError as error:
             raise UserError(f"the reward server's address is malformed: {error}") from None
-        if self.parts.username or self.parts.query:  # the address is logged and saved
+        if (
+            "@" in self.parts.netloc or self.parts.query or self.parts.fragment
+        ):  # the address is logged and saved
             raise UserError(f"keep secrets out of the reward's address: set {TOKEN_VARIABLE}")
 
     def ask(self, path: str = "", body: Any = None) -> dict[str, Any]:
-        """GET or, with a body, POST. A busy or unreachable server is tried again a few times."""
+        """GET or, with a body, POST. A busy or unreachable server is tried again a few times.
+
+        Returns the answer's JSON, with any raw tensor that follows it as "binary".
+        """
         for pause in (*PAUSES, None):
             try:
-                status, answer = self._exchange(path, body)
+                status, answer, binary = self._exchange(path, body)
             except TimeoutError:
                 problem = f"gave no answer in {self.timeout:g} s (see --reward-timeout)"
                 break
@@ -51,15 +61,15 @@ class Endpoint:
                 problem = f"can't be reached: {error!r}"
             else:
                 if status == 200:
-                    return self._parse(path, answer)
+                    return self._parse(path, answer) | {"binary": binary}
                 problem = f"answered {status}: {self._quote(answer)}"
                 if status not in BUSY:
                     mend = f" Is {TOKEN_VARIABLE} set rightly?" * (status in (401, 403))
-                    raise Refused(f"the reward server {self.url}{path} {problem}.{mend}")
+                    raise Refused(f"the reward server {self.url}{path} {problem}.{mend}", status)
             time.sleep(pause or 0)
         raise UserError(f"the reward server {self.url}{path} {problem}")
 
-    def _exchange(self, path: str, body: Any) -> tuple[int, bytes]:
+    def _exchange(self, path: str, body: Any) -> tuple[int, bytes, bytes]:
         kind = HTTPSConnection if self.parts.scheme == "https" else HTTPConnection
         connection = kind(self.parts.hostname or "", self.port, timeout=self.timeout)
         headers = {"Content-Type": "application/json"}
@@ -74,7 +84,9 @@ class Endpoint:
                     answer += piece
                     if time.monotonic() > deadline:  # a trickle would never time the socket out
                         raise TimeoutError
-                return response.status, bytes(answer)
+                end = response.getheader("Inference-Header-Content-Length", "")
+                cut = int(end) if end.isdecimal() else len(answer)
+                return response.status, bytes(answer[:cut]), bytes(answer[cut:])
         finally:
             connection.close()
 

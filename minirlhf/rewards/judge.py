@@ -27,6 +27,7 @@ class JudgeScorer:
             raise UserError('a judge needs a --judge-question, such as "Is the response polite?"')
         self.question, self.runtime = question, runtime
         self.tokenizer = load_tokenizer(name, "language")
+        self.tokenizer.template.variables["enable_thinking"] = False  # Qwen3 answers at once
         self.yes_no = self._first_tokens(["yes", "Yes"], ["no", "No"])
         self.a_b = self._first_tokens(["A"], ["B"])
         self.model = runtime.place(load_model(name), f"judge {name}").frozen(share=True)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from minirlhf.chat import joined_text, plain_text
 from minirlhf.console import UserError
 from minirlhf.pretrained import load_any_tokenizer
@@ -21,6 +23,7 @@ TEXT_INPUTS = {
 }
 ID_INPUTS = ("input_ids", "attention_mask")
 DEFAULT_BATCH = 256
+HALVES = {"FP16": torch.float16, "BF16": torch.bfloat16}  # Triton sends these only as raw bytes
 
 
 class RemoteScorer:
@@ -29,27 +32,44 @@ class RemoteScorer:
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         parts = (samples[i : i + self.batch] for i in range(0, len(samples), self.batch))
-        return [score for part in parts for score in checked(self.request(part), part, self.url)]
+        return [score for part in parts for score in self._score(part)]
+
+    def _score(self, samples: Sequence[Sample]) -> list[float]:
+        try:
+            return checked(self.request(samples), samples, self.url)
+        except Refused as error:
+            if error.http_status != 413 or not (half := len(samples) // 2):  # 413: too many bytes
+                raise
+            return self._score(samples[:half]) + self._score(samples[half:])
 
     def request(self, samples: Sequence[Sample]) -> Any:
         raise NotImplementedError
 
 
 class OpenRLHFScorer(RemoteScorer):
-    def __init__(self, url: str, timeout: float) -> None:
+    """Its stock server adds no template or EOS. Given the model's tokenizer, we write them."""
+
+    def __init__(self, url: str, timeout: float, tokenizer: str | None) -> None:
         self.url, self.server = url, Endpoint(url, timeout)
-        self([Sample("Hello", " there", {"label": ""})])  # it has no metadata to probe
+        self.tokenizer = load_any_tokenizer(tokenizer) if tokenizer else None
+        try:
+            self([Sample("Hello", " there")])  # it has no metadata to probe
+        except Refused as error:
+            if error.http_status not in (400, 422, 500):  # a checker may rightly want a label
+                raise
 
     def request(self, samples: Sequence[Sample]) -> Any:
-        labels = [(s.column("label"), s.column("answer"), "") for s in samples]
-        body = {
-            "query": [TEXT_INPUTS["text"](sample) for sample in samples],
-            "prompts": [TEXT_INPUTS["prompt"](sample) for sample in samples],
-            "labels": [next(x for x in choices if x is not None) for choices in labels],
-        }
+        prompts, queries = (list(map(TEXT_INPUTS[key], samples)) for key in ("prompt", "text"))
+        if self.tokenizer:
+            rows, show = scored_rows(self.tokenizer, samples), self.tokenizer.show
+            prompts = [show(row.prompt) for row in rows]
+            queries = [show([*row.prompt, *row.responses[0]]) for row in rows]
+        choices = [(s.column("label"), s.column("answer"), "") for s in samples]
+        labels = [next(label for label in some if label is not None) for some in choices]
+        body = {"query": queries, "prompts": prompts, "labels": labels}
         answer = self.server.ask(body=body)
         if "rewards" not in answer:
-            raise UserError(f'the reward server {self.url} sent no "rewards", only {list(answer)}')
+            raise UserError(f'the reward server {self.url} sent no "rewards"')
         return answer["rewards"]
 
 
@@ -76,6 +96,11 @@ class InferenceScorer(RemoteScorer):
                 self.tokenizer.context = self.length
 
     def _read(self, metadata: Json, config: Json) -> None:
+        if not metadata["inputs"]:
+            raise UserError(
+                f"{self.url} lists no inputs. In KServe, give the model get_input_types and "
+                "get_output_types"
+            )
         optional = {entry["name"] for entry in config.get("input", []) if entry.get("optional")}
         self.inputs: dict[str, Json] = {}
         for entry in metadata["inputs"]:
@@ -94,8 +119,11 @@ class InferenceScorer(RemoteScorer):
         if len(likely) != 1:
             raise UserError(f"{self.url} has the outputs {names}: one must be named reward")
         self.output = likely[0]
-        self.rows = next(iter(self.inputs.values()), {})["shape"][0]  # -1 unless it can't batch
-        self.batch = self.rows if self.rows > 0 else config.get("max_batch_size") or DEFAULT_BATCH
+        self.half = HALVES.get(metadata["outputs"][names.index(self.output)].get("datatype"))
+        rows = next(iter(self.inputs.values()), {})["shape"][0]  # -1 unless it can't batch
+        if rows > 1:
+            raise UserError(f"{self.url} has a fixed first dimension of {rows}: make it -1 or 1")
+        self.batch = 1 if rows == 1 else config.get("max_batch_size") or DEFAULT_BATCH
 
     def request(self, samples: Sequence[Sample]) -> Any:
         lines = {
@@ -109,10 +137,13 @@ class InferenceScorer(RemoteScorer):
                 data = list(map(bool, data))
             shape = [len(samples), len(lines[kind][0])][: len(entry["shape"])]
             inputs.append(entry | {"shape": shape, "data": data})
-        answer = self.server.ask("/infer", {"inputs": inputs, "outputs": [{"name": self.output}]})
+        wanted = {"name": self.output, "parameters": {"binary_data": self.half is not None}}
+        answer = self.server.ask("/infer", {"inputs": inputs, "outputs": [wanted]})
         try:
+            if self.half and answer["binary"]:
+                return torch.frombuffer(bytearray(answer["binary"]), dtype=self.half)
             return {entry["name"]: entry["data"] for entry in answer["outputs"]}[self.output]
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, ValueError):
             raise UserError(f"the reward server {self.url} sent no {self.output!r}") from None
 
     def _ids(self, samples: Sequence[Sample]) -> dict[str, list[list[Any]]]:
@@ -121,6 +152,11 @@ class InferenceScorer(RemoteScorer):
         if tokenizer.stop_ids and "cls_token" not in tokenizer.files.special:
             lines = [[*row.prompt, *row.responses[0]] for row in scored_rows(tokenizer, samples)]
             pad = tokenizer.eos
+            if "attention_mask" not in self.inputs and any(pad in ids[1:-2] for ids in lines):
+                raise UserError(
+                    f"{self.url} takes no attention_mask, so it would stop reading at an EOS "
+                    "inside this prompt. Give it that input, or use prompts with no EOS"
+                )
         else:  # BERT's kind
             lines = [encoding.ids for encoding in text_encodings(tokenizer, samples, pair=False)]
             pad = tokenizer.opening.token_to_id(tokenizer.files.special.get("pad_token", "")) or 0

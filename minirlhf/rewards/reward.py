@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from minirlhf import distributed
+from minirlhf.console import UserError
 from minirlhf.flags import RewardSettings
 from minirlhf.rewards.function import FunctionScorer
 from minirlhf.rewards.judge import JudgeScorer
@@ -23,10 +24,18 @@ SERVER = ("http://", "https://")
 
 
 class Reward:
-    """The weighted sum of one or more specs' scores."""
+    """The weighted sum of one or more specs' scores.
+
+    With `shared`, every process must call it with the same samples, and each scores a part.
+    Inside a reward function, where processes have different samples, turn that off.
+    """
 
     def __init__(
-        self, specs: str | Sequence[str], runtime: Runtime, options: RewardSettings | None = None
+        self,
+        specs: str | Sequence[str],
+        runtime: Runtime,
+        options: RewardSettings | None = None,
+        shared: bool = True,
     ) -> None:
         self.specs = [specs] if isinstance(specs, str) else list(specs)
         options = options or RewardSettings(reward=self.specs)
@@ -34,7 +43,7 @@ class Reward:
             options.reward_weights or [1] * len(self.specs), dtype=torch.float64
         )
         self.scorers = [load_scorer(spec, runtime, options) for spec in self.specs]
-        self.waiting = ThreadPoolExecutor()
+        self.shared, self.waiting = shared, ThreadPoolExecutor()
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         """[samples] scores in float64, so that a large offset loses no digits."""
@@ -46,7 +55,7 @@ class Reward:
         It gives "reward" and, if there are several specs, each one's own as "reward_1" and so on.
         """
         costs = [len(sample.response) + 1 for sample in samples]
-        mine = [samples[n] for n in distributed.my_share(costs)]
+        mine = [samples[n] for n in distributed.my_share(costs)] if self.shared else samples
         jobs = [
             self.waiting.submit(scorer, mine).result
             if isinstance(scorer, RemoteScorer)
@@ -61,7 +70,8 @@ class Reward:
             return list(zip(*scores, strict=True))
 
         def finish() -> dict[str, Tensor]:
-            parts = torch.tensor(distributed.share(work, costs), dtype=torch.float64)
+            lines = distributed.share(work, costs) if self.shared else work([])
+            parts = torch.tensor(lines, dtype=torch.float64)
             named = {f"reward_{n}": part for n, part in enumerate(parts.T, start=1)}
             return {"reward": parts @ self.weights} | (named if len(named) > 1 else {})
 
@@ -72,7 +82,9 @@ def load_scorer(spec: str, runtime: Runtime, options: RewardSettings) -> Scorer:
     if spec.startswith(SERVER) and "/v2/models/" in spec:
         return InferenceScorer(spec, options.reward_timeout, options.reward_tokenizer)
     if spec.startswith(SERVER):
-        return OpenRLHFScorer(spec, options.reward_timeout)
+        return OpenRLHFScorer(spec, options.reward_timeout, options.reward_tokenizer)
+    if re.match(r"[\w.-]+:\d+/", spec):
+        raise UserError(f"--reward {spec}: if that is a server, write http://{spec}")
     if spec.startswith("judge:"):
         return JudgeScorer(spec.removeprefix("judge:"), options.judge_question, runtime)
     if match := FUNCTION.fullmatch(spec):
