@@ -119,3 +119,9 @@ def test_a_length_bonus_holds_the_length(job):
 
 def test_sameness_is_seen_when_one_prompt_is_most_of_the_data():
     assert sameness([Row([n % 5 == 0], [[1, 2, 3, 4, 5]]) for n in range(32)]) == 1
+
+
+def test_with_the_default_coefficient_counting_one_letter_stays_near_the_target(job):
+    flags = {"reward": reward_function("one_letter"), "steps": 200, "lr": 3e-3, "guard": False}
+    lines = train("ppo", **job | flags)
+    assert sum(line["kl"] for line in lines[-60:]) / 60 == pytest.approx(5.5, rel=0.3)

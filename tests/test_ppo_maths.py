@@ -143,3 +143,11 @@ def test_the_ema_is_a_weighted_mean_that_leaves_out_the_start():
         model.weight.data.fill_(value)
         ema.update()
     assert ema.average.weight.item() == pytest.approx((0.25 * 1 + 0.5 * 2 + 4) / 1.75)
+
+
+def test_the_brake_acts_only_while_kl_is_far_over_its_target_and_rising():
+    controller, coefs = ppo.KLController(1, target=2, horizon=math.inf, brake=2), []
+    for kl in (1, 2.9, 4, 5, 4.5, 2):
+        controller.update(kl, 50)
+        coefs.append(controller.coef)
+    assert coefs == [1, 1, 2, 4, 4, 4]

@@ -1,0 +1,2 @@
+def count(prompts, responses):
+    return [text.count("a") for text in responses]

@@ -1,0 +1,22 @@
+"""What a release stored must open in every later one.
+
+stored/ has a run of each trainer that was stopped after step 2 of 4, in checkpoint format 1,
+and the losses that it logged when it went on. Never remake these files: migrate instead.
+"""
+
+import json
+import shutil
+
+import pytest
+from helpers import ROOT, train
+
+STORED = ROOT / "tests/stored"
+
+
+@pytest.mark.parametrize("command", ["sft", "rm", "dpo", "ppo"])
+def test_a_stored_run_resumes(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    case = json.loads((STORED / "cases.json").read_text())[command]
+    lines = train(command, **case["flags"], out=tmp_path / "stored" / command, resume=True)
+    assert "Resuming after step 2" in capsys.readouterr().err
+    assert [line["loss"] for line in lines] == pytest.approx(case["losses"], abs=1e-4)
