@@ -66,10 +66,12 @@ if __name__ == "__main__":
     seen, unseen = bases[: -len(bases) // 10], bases[-len(bases) // 10 :]
     texts = shop.write("texts", [{"text": stretch(seen, 3 * WORDS)} for _ in range(4000)])
     ranked, tests = shop.write("pairs", pairs(seen, 120_000)), prompts(unseen, 1000)
-    practice = shop.write("prompts", prompts(seen, 20_000))
+    # As many of each kind, or always writing what suits the commoner would be an easy way out.
+    by_lean = sorted(prompts(seen, 20_000), key=lambda row: lean(row["prompt"]))
+    practice = shop.write("prompts", by_lean[:3000] + by_lean[-3000:])
 
     new = shop.run("init", "--words --layers 2 --width 64 --context 32", data=texts)
-    sft = shop.run("sft", "--lr 1e-3 --batch-size 64", model=new, data=texts)
+    sft = shop.run("sft", "--lr 1e-3 --batch-size 64 --epochs 3", model=new, data=texts)
     rm = shop.run("rm", "--lr 1e-3 --batch-size 64 --epochs 2", model=sft, data=ranked)
     flags = f"--max-new-tokens {WORDS} --lr 1e-3 --batch-size 128 --kl-target 3 --steps 200"
     ppo = shop.run("ppo", flags, model=sft, data=practice, reward=rm, critic=rm)
