@@ -96,7 +96,7 @@ def norm(config: ModelConfig, width: int) -> nn.Module:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE: turn channels i and i + n by the i-th of n angles. Any further channels pass."""
     n = cos.shape[-1]
-    a, b, rest = x.float().split([n, n, x.shape[-1] - 2 * n], dim=-1)
+    a, b, rest = x.split([n, n, x.shape[-1] - 2 * n], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 

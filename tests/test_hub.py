@@ -26,13 +26,14 @@ def test_a_real_model_matches_transformers_and_so_does_its_export(name, tmp_path
     model, tokenizer = load_model(name), load_tokenizer(name)
     save_model(model, tokenizer, tmp_path)
     (ids,) = tokenizer.prompts([PROMPT + RESPONSE])
+    # In float64, since Pythia's logits are over 1,000, where fp32's own rounding reaches 0.01.
+    for weight in model.compute_in(torch.float64).parameters():
+        weight.data = weight.data.double()
     for source in (name, tmp_path):
         assert transformers.AutoTokenizer.from_pretrained(source).encode(PROMPT + RESPONSE) == ids
         theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        # rtol, since fp32 itself can't tell 1e-4 at Pythia's logits of over 1,000
-        assert_close(
-            all_logits(model, ids), theirs(torch.tensor([ids])).logits[0], atol=1e-4, rtol=1e-5
-        )
+        expected = theirs.double()(torch.tensor([ids])).logits[0]
+        assert_close(all_logits(model, ids), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)
