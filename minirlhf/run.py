@@ -76,6 +76,9 @@ class Run:
                     self.folder.rmdir()
         if error is None:
             say(f"Done. The run is in {self.folder}.")
+        elif self._signal and not issubclass(error, Stop):  # Ctrl-C also ends a running compiler
+            told = f"Interrupted in step {self.step}. --resume goes on from the last checkpoint."
+            raise Stop(told, 128 + self._signal) from None
 
     def begin(self, data: Data[Any], optimizer: Optimizer, **state: Any) -> None:
         """Start or resume. A checkpoint holds the optimiser, its models, and all in `state`."""

@@ -203,3 +203,13 @@ def test_a_retrained_reward_model_is_refused(job, tmp_path, monkeypatch, capsys)
         {k: -w for k, w in weights(job["reward"]).items()}, job["reward"] / "model.safetensors"
     )
     assert "--reward is not what it was" in failure(capsys, train, "ppo", **job, resume=True)
+
+
+def test_a_ctrl_c_that_breaks_the_step_is_told_as_an_interrupt(job, tmp_path, monkeypatch, capsys):
+    def compiler_killed(*args):
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("C++ compile error")
+
+    monkeypatch.setattr(Optimizer, "update", compiler_killed)
+    message = failure(capsys, train, "sft", **job, out=tmp_path / "run", status=130)
+    assert "Interrupted in step 1" in message
