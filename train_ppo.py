@@ -125,7 +125,7 @@ def train(cfg: Config, run: Run) -> None:
     if critic:
         critic.calibrate(runtime, policy, monitor.start.rows)
     horizon = cfg.kl_horizon or cfg.batch_size * max(10, data.steps / 20)
-    kl = ppo.KLController(cfg.starting_beta, cfg.kl_target, horizon, brake=1.25)
+    kl = ppo.KLController(cfg.starting_beta, cfg.kl_target, horizon, stiffness=4)
     optimizer = Optimizer(runtime, [policy, critic] if critic else [policy], cfg.lr, data.steps)
     run.begin(data, optimizer, ema=ema, kl=kl, scale=scale, monitor=monitor)
 

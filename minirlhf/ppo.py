@@ -114,19 +114,21 @@ class KLController:
     coef: float
     target: float  # nats per response; 0 keeps the coefficient fixed
     horizon: float  # in responses: the coefficient moves by at most about 20% in this many
-    # That is too slow for a reward that is easy to game. With `brake` over 1, the coefficient is
-    # also multiplied by it on each step in which KL is past 1.5 times the target and still rising.
-    brake: float = 1.0
-    last_kl: float = 0.0
+    # That alone is too slow for a reward that is easy to game. So from 0.9 to 2 times the target,
+    # the coefficient also follows recent KL to this power, like a spring: at once, and both ways.
+    stiffness: float = 0.0
+    recent_kl: float = 0.0
 
     def update(self, kl: float, responses: int) -> None:
         """`kl` is summed over a response and averaged over the `responses` of the whole step."""
         if self.target:
             error = min(max(kl / self.target - 1, -0.2), 0.2)
             self.coef *= 1 + error * responses / self.horizon
-            if kl > max(1.5 * self.target, self.last_kl):
-                self.coef *= self.brake
-        self.last_kl = kl
+            before, self.recent_kl = self._spring(), (self.recent_kl + kl) / 2
+            self.coef *= self._spring() / before
+
+    def _spring(self) -> float:
+        return min(max(self.recent_kl / self.target, 0.9), 2) ** self.stiffness
 
 
 def constant(scores: Tensor) -> bool:

@@ -145,9 +145,9 @@ def test_the_ema_is_a_weighted_mean_that_leaves_out_the_start():
     assert ema.average.weight.item() == pytest.approx((0.25 * 1 + 0.5 * 2 + 4) / 1.75)
 
 
-def test_the_brake_acts_only_while_kl_is_far_over_its_target_and_rising():
-    controller, coefs = ppo.KLController(1, target=2, horizon=math.inf, brake=2), []
-    for kl in (1, 2.9, 4, 5, 4.5, 2):
+def test_the_spring_acts_near_and_over_the_target_and_lets_go_again():
+    controller, coefs = ppo.KLController(1, target=10, horizon=math.inf, stiffness=2), []
+    for kl in (8, 14, 27, 90, 0, 0, 0):  # recent KL is 4, 9, 18, 54, 27, 13.5, 6.75
         controller.update(kl, 50)
         coefs.append(controller.coef)
-    assert coefs == [1, 1, 2, 4, 4, 4]
+    assert coefs == pytest.approx([1, 1, 4, (20 / 9) ** 2, (20 / 9) ** 2, 2.25, 1])
