@@ -19,18 +19,18 @@ from minirlhf import losses
 from minirlhf.batch import Batch, Row
 from minirlhf.console import UserError
 from minirlhf.data.dataset import load_rows
-from minirlhf.flags import TrainSettings, flag
+from minirlhf.flags import TrainSettings, flag, learning_rate
 from minirlhf.launch import launch
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
 from minirlhf.optim import Loss, Optimizer, evaluate
-from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.pretrained import load_tokenizer
 from minirlhf.run import Run
 
 
 @dataclass(kw_only=True)
 class Config(TrainSettings):
-    lr: float = flag(1e-5, "peak learning rate", at_least=0)
+    lr: float = learning_rate(1e-5)
     beta: float = flag(0.1, "higher keeps the policy nearer to where it started", above=0)
     loss: Literal["sigmoid", "ipo"] = flag("sigmoid", "DPO's own loss, or IPO's bounded one")
     label_smoothing: float = flag(0.0, "chance that a label is wrong", at_least=0, below=0.5)
@@ -45,7 +45,7 @@ class Config(TrainSettings):
 def train(cfg: Config, run: Run) -> None:
     runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
     data = load_rows(cfg, tokenizer, "pair")
-    policy = runtime.place(load_model(cfg.model), "policy")
+    policy = runtime.load(cfg.model, role="policy")
     reference = policy.frozen()
     optimizer = Optimizer(runtime, [policy], cfg.lr, data.steps)
 

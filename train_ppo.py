@@ -24,13 +24,13 @@ from minirlhf.critic import Critic, load_critic
 from minirlhf.data.dataset import load_queries, load_texts
 from minirlhf.data.encode import Query
 from minirlhf.ema import EMA
-from minirlhf.flags import REWARD_HELP, RewardSettings, TrainSettings, flag
+from minirlhf.flags import REWARD_HELP, RewardSettings, TrainSettings, flag, learning_rate
 from minirlhf.launch import launch
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
 from minirlhf.monitor import Monitor
 from minirlhf.optim import Optimizer
-from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.pretrained import load_tokenizer
 from minirlhf.rewards import Reward
 from minirlhf.rollout import Rollout, as_text
 from minirlhf.run import Run
@@ -53,7 +53,7 @@ class Config(RewardSettings, TrainSettings):
         None, f"passes over the prompts (default: {DEFAULT_STEPS} steps)", above=0
     )
     batch_size: int = flag(32, "responses in a step, over all processes", above=0)
-    lr: float = flag(5e-5, "peak learning rate", at_least=0)
+    lr: float = learning_rate(5e-5)
     eval_fraction: float = flag(0.1, "share held out; 0 turns it off", at_least=0, below=1)
 
     max_new_tokens: int = flag(16, "the longest response", above=0)
@@ -114,7 +114,7 @@ def train(cfg: Config, run: Run) -> None:
     critic = None
     if cfg.advantage == "gae":
         critic = load_critic(cfg.critic, cfg, tokenizer, runtime, cfg.normalize_reward)
-    policy = runtime.place(load_model(cfg.model), "policy")
+    policy = runtime.load(cfg.model, role="policy")
     reference = policy.frozen()
     ema = EMA(policy, cfg.ema_decay) if cfg.ema_decay else None
 
@@ -180,7 +180,9 @@ def collect_rollout(
 
     # Not the sampler's own log-probs: only this path rounds as the update and the reference do.
     logp, values = runtime.infer(partial(logprobs_and_values, cfg, policy, critic), rows).unbind(-1)
-    ref_logp = runtime.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
+    ref_logp = logp
+    if policy is not reference:
+        ref_logp = runtime.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
 
     responses = [response for row in rows for response in row.responses]
     finished = torch.tensor([response[-1] in tokenizer.stop_ids for response in responses])

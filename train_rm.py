@@ -14,22 +14,22 @@ from torch import Tensor
 from minirlhf import losses
 from minirlhf.batch import Batch
 from minirlhf.data.dataset import load_rows
-from minirlhf.flags import TrainSettings, flag
+from minirlhf.flags import TrainSettings, learning_rate
 from minirlhf.launch import launch
 from minirlhf.optim import Optimizer, evaluate
-from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.pretrained import load_tokenizer
 from minirlhf.run import Run
 
 
 @dataclass(kw_only=True)
 class Config(TrainSettings):
-    lr: float = flag(1e-4, "peak learning rate", at_least=0)
+    lr: float = learning_rate(1e-4)
 
 
 def train(cfg: Config, run: Run) -> None:
     tokenizer = load_tokenizer(cfg.model, "new score")
     data = load_rows(cfg, tokenizer, "pair", scored=True)
-    model = run.runtime.place(load_model(cfg.model, "new score"))
+    model = run.runtime.load(cfg.model, "new score")
     optimizer = Optimizer(run.runtime, [model], cfg.lr, data.steps)
 
     def loss(batch: Batch) -> dict[str, Tensor]:

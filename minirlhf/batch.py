@@ -13,12 +13,14 @@ Everything here comes from lengths. No id has a special meaning.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from minirlhf.attention import PackedAttention
+from minirlhf.cuda import integers
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,15 @@ class Batch:
     mask: Tensor  # [responses, time]: True where a response has a token to train on
     targets: Tensor  # [trained]: those tokens, in the mask's order
     states: Tensor  # [trained]: where in `ids` the token before each of them is
+    slots: Tensor  # [trained]: where in the flattened mask each of them is
     starts: Tensor  # [rows]: where each row's first token is
     ends: Tensor  # [responses]: where each response's last token is
     index: Tensor  # [responses]: each response's number in the whole of which this is a part
 
     def unpack(self, values: Tensor) -> Tensor:
         """[trained] -> [responses, time], with 0 outside the mask."""
-        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+        flat = values.new_zeros(self.mask.numel()).index_copy(0, self.slots, values)
+        return flat.view(self.mask.shape)
 
     def take(self, whole: Tensor) -> Tensor:
         """This batch's part of a tensor that has a line for every response of the whole."""
@@ -82,9 +86,7 @@ def pack(
             ends.append(len(ids) - 1)
             lengths.append(len(response))
 
-    def tensor(values: Sequence[int] | np.ndarray) -> Tensor:
-        return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(device)
-
+    tensor = partial(integers, device=device)
     mask = length_mask(lengths)
     mask[mask.clone()] = torch.tensor(trained, dtype=torch.bool)
     response_ids = [token for row in rows for response in row.responses for token in response]
@@ -93,9 +95,10 @@ def pack(
         ids=tensor(ids),
         positions=tensor(positions),
         attention=PackedAttention(layout, tensor(positions)),
-        mask=mask.to(device),
+        mask=tensor(mask.numpy()).bool(),
         targets=tensor(np.compress(trained, response_ids)),
         states=tensor(np.compress(trained, before)),
+        slots=tensor(np.flatnonzero(mask.numpy())),
         starts=tensor(starts),
         ends=tensor(ends),
         index=tensor(range(len(ends)) if index is None else index),

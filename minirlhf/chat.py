@@ -37,10 +37,6 @@ def plain_text(prompt: Prompt) -> str:
     return "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in prompt)
 
 
-def joined_text(prompt: Prompt, response: str) -> str:
-    return prompt + response if isinstance(prompt, str) else f"{plain_text(prompt)}\n\n{response}"
-
-
 def shared_length(a: str, b: str) -> int:
     """How many characters the two texts have in common from their start."""
     return bisect_left(range(min(len(a), len(b))), True, key=lambda n: a[: n + 1] != b[: n + 1])

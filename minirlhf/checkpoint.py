@@ -47,9 +47,12 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-def save(path: Path, objects: dict[str, Any], **header: Any) -> None:
+def collect(objects: dict[str, Any]) -> dict[str, Any]:
     """Each object is a tensor, has a state_dict, or is a dataclass of plain values."""
-    state = {name: _state(thing) for name, thing in objects.items()}
+    return {name: _state(thing) for name, thing in objects.items()}
+
+
+def save(path: Path, state: dict[str, Any], **header: Any) -> None:
     with replacing(path) as new, new.open("wb") as file:
         torch.save({"format": FORMAT, **header, "state": state}, file)
 

@@ -8,7 +8,7 @@ from minirlhf.console import UserError
 from minirlhf.flags import TrainSettings
 from minirlhf.model import Transformer
 from minirlhf.ppo import RewardScale
-from minirlhf.pretrained import load_config, load_model, load_tokenizer
+from minirlhf.pretrained import load_config, load_tokenizer
 from minirlhf.runtime import Runtime
 from minirlhf.tokenizer import Tokenizer
 
@@ -55,7 +55,7 @@ class ModelCritic(nn.Module):
     def calibrate(self, runtime: Runtime, policy: Transformer, rows: list[Row]) -> None:
         """A critic that was a reward model speaks in raw scores. Scale it as the reward is."""
         if self.normalize:
-            scale = RewardScale.fit(runtime.infer(self.model.scores, rows))
+            scale = RewardScale.fit(runtime.infer(self.model.scores, rows[:32]))
             self.model.score.weight.div_(scale.std)
             self.bias.fill_(-scale.mean / scale.std)
 
@@ -76,5 +76,5 @@ def load_critic(
         raise UserError(f"--critic {name} needs the policy's vocabulary: give another, or none")
     if config.context < min(cfg.max_length, policy.context):
         raise UserError(f"--critic {name} reads {config.context} tokens: set --max-length to that")
-    model = runtime.place(load_model(name, "new score"), "critic")
+    model = runtime.load(name, "new score", "critic")
     return ModelCritic(model, normalize).to(runtime.device)

@@ -31,7 +31,8 @@ class EMA(nn.Module, Generic[M]):
 
     def __init__(self, model: M, decay: float) -> None:
         super().__init__()
-        self.average: M = copy.deepcopy(model).requires_grad_(False)
+        shared = {id(buffer): buffer for buffer in model.buffers()}  # such as LoRA's frozen base
+        self.average: M = copy.deepcopy(model, shared).requires_grad_(False)
         if any(weight.element_size() < 4 for weight in model.parameters()):
             self.average.float()  # bf16 would round small updates away
         self.weights, self.decay = list(model.parameters()), decay

@@ -118,12 +118,12 @@ class ExactTask:
         )
 
     @classmethod
-    def write(cls, folder: str | Path) -> "ExactTask":
+    def write(cls, folder: str | Path, t5: bool = False) -> "ExactTask":
         """Write model/, reward.py, and the prompts, pairs and demonstrations."""
         folder = Path(folder)
         make_empty_folder(folder)
         sizes = {"layers": 2, "width": 32, "heads": 2, "context": 16}
-        write_new_model(folder / "model", letter_tokenizer(LETTERS), **sizes, std=0.1)
+        write_new_model(folder / "model", letter_tokenizer(LETTERS), **sizes, std=0.1, t5=t5)
         (folder / "reward.py").write_text(
             'from minirlhf.exact import reward\n\n__all__ = ["reward"]\n'
         )

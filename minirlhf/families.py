@@ -21,10 +21,11 @@ class Family:
     layers: str
     block: dict[str, str]  # several names, with spaces between, are stacked into one of ours
     heads: dict[str, str]
-    classifier: str  # transformers' classes
+    classifier: str | None  # transformers' classes
     language_model: str | None = None
     transposed: bool = False  # GPT-2 stores its blocks' matrices as [inputs, outputs]
     interleaved: bool = False  # GPT-NeoX stores q, k and v head by head
+    encoder: dict[str, str] | None = None  # for an encoder-decoder: like `block`
 
 
 def family_of(source: Json) -> Family:
@@ -62,9 +63,9 @@ def _require(source: Json, **implemented: Any) -> None:
 def _activation(source: Json, key: str, default: str) -> str:
     names = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"}
     names |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
-    if source.get(key, default) not in names:
-        raise UserError(f"config.json has {key}={source[key]!r}, which is not implemented")
-    return names[source.get(key, default)]
+    if (name := source.get(key, default)) not in names:
+        raise UserError(f"config.json has {key}={name!r}, which is not implemented")
+    return names[name]
 
 
 def _sizes(source: Json, mlp_width: str = "intermediate_size") -> Json:
@@ -201,6 +202,40 @@ def _distilbert(source: Json) -> Json:
     }
 
 
+def _t5(source: Json) -> Json:
+    kind = source.get("feed_forward_proj", "relu")
+    name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+    return {
+        "context": 2048,  # its positions are relative, so only memory sets a limit
+        "layers": source.get("num_decoder_layers") or source["num_layers"],
+        "width": source["d_model"],
+        "heads": source["num_heads"],
+        "head_dim": source["d_kv"],
+        "mlp_width": source["d_ff"],
+        "activation": _activation({}, "feed_forward_proj", name),
+        "gated": kind.startswith("gated-"),
+        "rms_norm": True,
+        "norm_eps": source.get("layer_norm_epsilon", 1e-6),
+        **dict.fromkeys(["qkv_bias", "out_bias", "mlp_bias"], False),
+    }
+
+
+def _t5_block(mlp: int) -> dict[str, str]:
+    return {
+        "attention_norm": "layer.0.layer_norm",
+        "qkv": " ".join(f"layer.0.SelfAttention.{part}" for part in "qkv"),
+        "out": "layer.0.SelfAttention.o",
+        "cross_norm": "layer.1.layer_norm",
+        "cross_q": "layer.1.EncDecAttention.q",
+        "cross_kv": "layer.1.EncDecAttention.k layer.1.EncDecAttention.v",
+        "cross_out": "layer.1.EncDecAttention.o",
+        "mlp_norm": f"layer.{mlp}.layer_norm",
+        "up": f"layer.{mlp}.DenseReluDense.wi",
+        "gated up": f"layer.{mlp}.DenseReluDense.wi_0 layer.{mlp}.DenseReluDense.wi_1",
+        "down": f"layer.{mlp}.DenseReluDense.wo",
+    }
+
+
 def _llama_family(options: Callable[[Json], Json], name: str) -> Family:
     return Family(
         options,
@@ -302,6 +337,23 @@ FAMILIES = {
     "mistral": _llama_family(_mistral, "Mistral"),
     "qwen2": _llama_family(_qwen2, "Qwen2"),
     "qwen3": _llama_family(_qwen3, "Qwen3"),
+    "t5": Family(
+        _t5,
+        prefix="",
+        trunk={
+            "embed": "shared",
+            "encoder_bias": "encoder.block.0.layer.0.SelfAttention.relative_attention_bias",
+            "decoder_bias": "decoder.block.0.layer.0.SelfAttention.relative_attention_bias",
+            "encoder_norm": "encoder.final_layer_norm",
+            "final_norm": "decoder.final_layer_norm",
+        },
+        layers="decoder.block",
+        block=_t5_block(mlp=2),
+        heads={"head": "lm_head"},
+        classifier=None,
+        language_model="T5ForConditionalGeneration",
+        encoder=_t5_block(mlp=1),
+    ),
     "bert": Family(
         _bert,
         prefix="bert.",

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 from minirlhf.console import UserError
 
 REQUIRED: Any = MISSING
+LORA_RATE = 10
 _BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -28,6 +29,12 @@ def flag(default: Any, help: str, **notes: Any) -> Any:
     """
     factory: Any = MISSING if default is REQUIRED else lambda: copy(default)
     return field(default_factory=factory, metadata={"help": help, **notes})
+
+
+def learning_rate(default: float) -> Any:
+    """The flag of the peak rate. Adapters start from nothing, and want a higher one."""
+    help = f"peak learning rate (default: {default:g}; with LoRA, {LORA_RATE * default:g})"
+    return flag(None, help, at_least=0, usual=default)
 
 
 @dataclass(kw_only=True)
@@ -85,7 +92,7 @@ class TrainSettings(Settings):
     steps: int | None = flag(None, "steps to train for, in place of --epochs", above=0)
     epochs: float | None = flag(None, "passes over the data (default: 1)", above=0)
     batch_size: int = flag(16, "rows in a step, over all processes", above=0)
-    lr: float = flag(5e-5, "peak learning rate", at_least=0)
+    lr: float = learning_rate(5e-5)
     max_length: int = flag(1024, "tokens in a prompt and its response together", at_least=2)
     seed: int = flag(0, "fixes the split, the order of rows and all sampling", at_least=0)
     eval_data: list[str] = flag([], "held-out files, in place of a split", on_resume="files")
@@ -97,12 +104,22 @@ class TrainSettings(Settings):
         None, "steps between checkpoints (default: 5 minutes)", above=0, on_resume="free"
     )
     resume: bool = flag(False, "go on with the run in --out", on_resume="free")
+    lora_rank: int = flag(0, "train adapters of this rank, such as 16; 0 trains all", at_least=0)
+    recompute: bool = flag(
+        False, "recompute each block in the backward pass, to save memory", on_resume="free"
+    )
+    shard_optimizer: bool = flag(
+        False, "divide Adam's state between processes, to save memory", on_resume="free"
+    )
     compile: bool | None = flag(
         None, "use torch.compile (default: if the run is long enough to gain)", on_resume="free"
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.lr is None:
+            usual = next(spec for spec in fields(self) if spec.name == "lr").metadata["usual"]
+            self.lr = usual * (LORA_RATE if self.lora_rank else 1)
         if self.steps and self.epochs:
             raise UserError("--steps and --epochs both set the length of the run: give one")
         if self.resume and not self.out:

@@ -82,12 +82,12 @@ class Guard:
         usual = self.usual(rollout.rows)
         limits = {s: usual[s] + part * margin * (1 - usual[s]) for s, margin in MARGINS.items()}
         limits["runaway KL"] = self.kl_limit
-        levels = self.shares(rollout.rows) | {"runaway KL": rollout.metrics()["kl"]}
+        levels = self.shares(rollout.rows) | {"runaway KL": rollout.kl}
         return {s: EXPLANATIONS[s].format(x) for s, x in levels.items() if x > limits[s]}
 
     def healthy(self, rollout: Rollout) -> bool:
         """Fit to keep as the best: within the KL budget, and not a third of the way to tripping."""
-        return rollout.metrics()["kl"] <= self.kl_budget and not self.tripped(rollout, part=1 / 3)
+        return rollout.kl <= self.kl_budget and not self.tripped(rollout, part=1 / 3)
 
     def watch(self, rollout: Rollout) -> dict[str, str]:
         """Call every step. Once any sign has lasted, returns all that are tripped."""

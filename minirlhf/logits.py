@@ -71,7 +71,8 @@ class _MapLogits(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, matrix, *extras = ctx.saved_tensors
-        grad_hidden, grad_matrix = [], torch.zeros_like(matrix)
+        grad_hidden = []
+        grad_matrix = torch.zeros_like(matrix) if ctx.needs_input_grad[2] else None
         for grad_chunk, states, *rest in _chunks(matrix, grad, hidden, *extras):
             logits = project(states, matrix).requires_grad_()
             with torch.enable_grad():
@@ -79,5 +80,6 @@ class _MapLogits(torch.autograd.Function):
                     ctx.function(logits, *rest), logits, grad_chunk
                 )
             grad_hidden.append(grad_logits @ matrix)
-            grad_matrix.addmm_(grad_logits.T, states)
+            if grad_matrix is not None:
+                grad_matrix.addmm_(grad_logits.T, states)
         return None, torch.cat(grad_hidden), grad_matrix, *[None] * len(extras)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from minirlhf.batch import Batch
 from minirlhf.regions import region
@@ -72,7 +73,7 @@ class ModelConfig:
 
 
 class Linear(nn.Module):
-    """A linear layer that multiplies in `dtype`, whatever its weights are stored in."""
+    """A linear layer that multiplies in `dtype`, however and wherever its matrix is stored."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
@@ -82,7 +83,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.dtype)
-        return F.linear(x.to(self.dtype), self.weight.to(self.dtype), bias)
+        return F.linear(x.to(self.dtype), self.weight.to(x.device, self.dtype), bias)
 
 
 def embedding(rows: int, width: int) -> nn.Embedding:
@@ -154,6 +155,8 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = c = config
         self.dtype = torch.float32
+        self.recompute = False  # keep only each block's input for the backward pass
+        self.origin = ""  # the folder or hub name that it was loaded from
         self.embed = embedding(c.vocab_size, c.embed_width)
         if c.embed_width != c.width:
             self.project_in = Linear(c.embed_width, c.width, bias=False)
@@ -200,18 +203,26 @@ class Transformer(nn.Module):
         if not c.causal:
             x = self.embed_norm(x)
 
-        for layer, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
+        def layer_of(layer: int, block: Block, x: Tensor) -> Tensor:
             q, k, v = block.before_attention(x, rope)
             window = c.windows[layer] if c.windows else None
             mixed = attention[layer](q, k, v, c.causal, window).flatten(1)
             if layer == c.layers - 1 and read is not None:  # no later layer needs the others
                 x, mixed = x.index_select(0, read), mixed.index_select(0, read)
-            x = block.after_attention(x, mixed)
+            return block.after_attention(x, mixed)
 
+        x = self.through(self.blocks, layer_of, x)
         if not c.post_norm:
             x = self.final_norm(x)
         return self.project_out(x).float() if c.embed_width != c.width else x
+
+    def through(self, blocks: nn.ModuleList, layer_of: Callable[..., Tensor], x: Tensor) -> Tensor:
+        for layer, block in enumerate(blocks):
+            if self.recompute and torch.is_grad_enabled():
+                x = checkpoint(layer_of, layer, block, x, use_reentrant=False)
+            else:
+                x = layer_of(layer, block, x)
+        return x
 
     def forward(self, batch: Batch, read: Tensor, types: Tensor | None = None) -> Tensor:
         attention = [batch.attention] * self.config.layers
@@ -237,6 +248,10 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return self.embed.weight.device
 
+    def linears(self) -> dict[str, Linear]:
+        """The blocks' linear layers, which hold nearly all the weights."""
+        return {n: m for n, m in self.named_modules() if isinstance(m, Linear) and "." in n}
+
     def compute_in(self, dtype: torch.dtype) -> "Transformer":
         for module in self.modules():
             if isinstance(module, Linear | Transformer):
@@ -249,9 +264,9 @@ class Transformer(nn.Module):
         Its matrices are cast to `dtype` once, and not at every use. With `share`, what needs no
         cast is this model's own memory, so the copy holds only until the next update.
         """
-        linear = [m for m in self.blocks.modules() if isinstance(m, Linear)]
-        matrices = {id(p) for m in linear for p in m.parameters()}
-        replacements: dict[int, Any] = {id(self.config): self.config}
+        matrices = {id(p) for linear in self.linears().values() for p in linear.parameters()}
+        # Buffers never change, so they are always shared. Under LoRA that is nearly everything.
+        replacements: dict[int, Any] = {id(x): x for x in (self.config, *self.buffers())}
         for p in self.parameters():
             dtype = self.dtype if id(p) in matrices else p.dtype
             replacements[id(p)] = nn.Parameter(p.detach().to(dtype, copy=not share), False)

@@ -14,13 +14,13 @@ from minirlhf.data.dataset import HELD_OUT_PROMPTS, Data
 from minirlhf.data.encode import Query
 from minirlhf.guard import Guard, LengthWatch
 from minirlhf.model import Transformer
+from minirlhf.pretrained import load_model
 from minirlhf.rollout import Rollout
 from minirlhf.run import Run
 from minirlhf.runtime import generator
 from minirlhf.tokenizer import Tokenizer
 
 Collect = Callable[[Transformer, Sequence[Query], torch.Generator, int], Rollout]
-START_RESPONSES = 128
 SHOWN = 6  # responses of each evaluation that are logged
 
 
@@ -47,6 +47,7 @@ class Monitor:
         self.guard = Guard.from_start(self.start, kl_target)
         self.lengths = LengthWatch(self.guard.start_length)
         self.best_reward, self.best = -math.inf, ""  # and whose it is
+        self.unsaved = ""  # that model's name, until it is exported
         self.latest: dict[str, dict[str, Any]] = {}  # each model's last evaluation
 
     def after_step(self, rollout: Rollout) -> None:
@@ -59,6 +60,7 @@ class Monitor:
             self.run.log(self._evaluate("policy"), "eval_")
             if "ema" in self.models:
                 self.run.log(self._evaluate("ema"), "eval_ema_")
+            self._export_best()
 
     def finish(self) -> None:
         """Export the result, unless it collapsed too late for that to count as lasting."""
@@ -76,7 +78,8 @@ class Monitor:
             print_side_by_side("All held-out prompts", means)
 
     def _sample_training_prompts(self, model: Transformer) -> Rollout:
-        prompts = replace(self.data, batch_size=START_RESPONSES)
+        """Enough for steady statistics, at the cost of about one step."""
+        prompts = replace(self.data, batch_size=min(max(4 * self.run.cfg.batch_size, 32), 128))
         return self.collect(model, prompts.batch(1), generator(self.data.seed, 0, 1), 1)
 
     def _evaluate(self, name: str) -> dict[str, float]:
@@ -100,8 +103,16 @@ class Monitor:
         ):
             self.best_reward = metrics["reward"]
             self.best = f"the {name} model of step {step} ({summary})"
-            self.run.export("best", model, self.tokenizer)
+            self.unsaved = name
         return metrics
+
+    def _export_best(self) -> None:
+        if self.unsaved and self.run.writes:
+            model = self.models[self.unsaved]
+            if self.unsaved == "start":  # from its file, since the reference may be held in bf16
+                model = load_model(model.origin, compact=True)
+            self.run.export("best", model, self.tokenizer)
+        self.unsaved = ""
 
     def _export_ema(self) -> None:
         if "ema" in self.models:
@@ -110,10 +121,11 @@ class Monitor:
     def _stop(self, signs: dict[str, str]) -> None:
         folder = self.run.folder
         if self.data.held_out:  # the average lags the policy, and is often still sound
-            for name in [
-                n for n in self.models if n == "ema" or (n == "start" and not self.latest)
-            ]:
-                self._evaluate(name)
+            if not self.latest:
+                self._evaluate("start")
+            if "ema" in self.models:
+                self._evaluate("ema")
+            self._export_best()
         self._export_ema()
         distributed.gather(None)
         lines = [

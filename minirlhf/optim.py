@@ -49,8 +49,9 @@ class _Means:
             self.counts[name] += len(batch.targets) if values.ndim == 2 else values.numel()
 
     def result(self) -> dict[str, float]:
-        # Meet on the CPU before waiting for a GPU: gloo notices a dead process, where NCCL hangs.
-        distributed.gather(None)
+        if torch.cuda.is_initialized():
+            # Meet on the CPU before waiting for a GPU: gloo notices a dead process. NCCL hangs.
+            distributed.gather(None)
         mine = {name: (float(self.totals[name]), float(self.counts[name])) for name in self.totals}
         sums: dict[str, list[tuple[float, float]]] = defaultdict(list)
         for theirs in distributed.gather(mine):
@@ -98,7 +99,14 @@ class Optimizer:
         self.runtime, self.peak_lr, self.steps = runtime, lr, steps
         self.models = nn.ModuleList(models)
         self.weights = [p for p in self.models.parameters() if p.requires_grad]
-        self.adam = torch.optim.AdamW(self.weights, lr, eps=ADAM_EPS, weight_decay=0, fused=True)
+        options: dict[str, Any] = {"lr": lr, "eps": ADAM_EPS, "weight_decay": 0, "fused": True}
+        self.adam: torch.optim.Optimizer
+        if getattr(runtime.settings, "shard_optimizer", False) and distributed.world_size() > 1:
+            from minirlhf.sharding import ShardedAdamW  # slow to import
+
+            self.adam = ShardedAdamW(self.weights, **options)
+        else:
+            self.adam = torch.optim.AdamW(self.weights, **options)
         self._accumulated: dict[str, float] = {}
         self._forward: nn.Module = _Weights(self.weights)
         if distributed.world_size() > 1:
@@ -158,7 +166,7 @@ class Optimizer:
         return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The trained models' weights, and Adam's moments."""
+        """The trained weights, and Adam's moments. Every process must call it."""
         return {"models": self.models.state_dict(), "adam": self.adam.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -7,22 +7,24 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from minirlhf import hub
+from minirlhf import hub, lora
 from minirlhf.console import UserError
 from minirlhf.families import family_of, read_config
 from minirlhf.model import ModelConfig, Transformer
+from minirlhf.t5 import T5, T5Tokenizer
 from minirlhf.tokenizer import Tokenizer
+from minirlhf.weights import StoredWeights, as_stored, their_pieces, write_weights
 
 # "language": a language model. "scores": a reward model or classifier, as it was trained.
 # "new score": a decoder with one output, which is new unless the checkpoint has one.
 Head = Literal["language", "scores", "new score"]
 
-# Constants that old checkpoints stored, and a pooler that RoBERTa's classifier never reads.
+# Constants and copies that old checkpoints stored, and weights that nothing ever reads.
 _UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|^roberta\.pooler\."
+    r"|^(en|de)coder\.embed_tokens\.|EncDecAttention\.relative_attention_bias"
 )
 
 
@@ -46,6 +48,11 @@ def load_config(name: str | Path, head: Head | None = "language") -> ModelConfig
     if head is None:
         return config
     outputs = len(labels(config))
+    if head != "language" and family_of(source).encoder:
+        raise UserError(
+            f"{name} is an encoder-decoder, which can be a policy or a judge (judge:{name}), but "
+            "not a reward model or a --critic"
+        )
     if head == "scores" and not outputs:
         raise UserError(
             f"{name} has no trained score head, so its scores would be random. "
@@ -60,7 +67,9 @@ def load_config(name: str | Path, head: Head | None = "language") -> ModelConfig
 
 def load_tokenizer(name: str | Path, head: Head | None = None) -> Tokenizer:
     """With `head`, the model is first checked for that use, before time goes on any data."""
-    return Tokenizer(hub.model_folder(name), load_config(name, head).context)
+    config = load_config(name, head)
+    kind = T5Tokenizer if family_of(config.source).encoder else Tokenizer
+    return kind(hub.model_folder(name), config.context)
 
 
 def load_any_tokenizer(name: str | Path) -> Tokenizer:
@@ -71,47 +80,56 @@ def load_any_tokenizer(name: str | Path) -> Tokenizer:
     return Tokenizer(folder, int(min([2**20, *(known[key] for key in keys if known.get(key))])))
 
 
+def build(config: ModelConfig) -> Transformer:
+    """A model whose weights are still unset."""
+    return T5(config) if family_of(config.source).encoder else Transformer(config)
+
+
 @torch.no_grad()
-def load_model(name: str | Path, head: Head = "language") -> Transformer:
-    """The model in fp32 on the CPU. A missing, unknown or misshapen weight is an error."""
+def load_model(name: str | Path, head: Head = "language", compact: bool = False) -> Transformer:
+    """The model in fp32 on the CPU. A missing, unknown or misshapen weight is an error.
+
+    With `compact`, the blocks' matrices stay in the type that they were saved in.
+    """
     config = load_config(name, head)
     family = family_of(config.source)
-    stored = _read_weights(name)
-
-    def find(key: str) -> str:
-        return key if key in stored else key.removeprefix(family.prefix)
-
+    stored = StoredWeights(name, family)
+    embedding = f"{family.prefix}{family.trunk['embed']}.weight"
     language_head = family.heads.get("head", "lm_head") + ".weight"
     if config.tied and not config.outputs and language_head in stored:
-        embedding = find(f"{family.prefix}{family.trunk['embed']}.weight")
-        stored.setdefault(embedding, stored[language_head])  # either name may be the one saved
-        config = replace(config, tied=torch.equal(stored[embedding], stored[language_head]))
-    model = Transformer(config)
-    new_score = head == "new score" and len(labels(config)) != 1
-    for key, ours in _their_weights(model):
-        if new_score and key == "score.weight":
-            stored.pop(key, None)
-            ours.zero_()
+        if embedding not in stored:  # either name may be the one saved
+            stored.rename(language_head, embedding)
+        elif not torch.equal(stored.read(embedding), stored.read(language_head)):
+            config = replace(config, tied=False)
+
+    model = build(config)
+    model.origin = str(
+        Path(name).expanduser().resolve() if Path(name).expanduser().is_dir() else name
+    )
+    matrices = {linear.weight for linear in model.linears().values()}
+    for path, weight in model.named_parameters():
+        if path == "score.weight" and head == "new score" and len(labels(config)) != 1:
+            stored.places.pop(path, None)
+            weight.zero_()
             continue
-        if find(key) not in stored:
-            raise UserError(f"{name} lacks the weight {key}: is the checkpoint whole?")
-        theirs = stored.pop(find(key))
-        if theirs.shape != _as_stored(ours).shape:
-            raise UserError(f"{name}: {key} has shape {list(theirs.shape)}, unlike config.json")
-        if not theirs.isfinite().all():
-            raise UserError(f"{name}: {key} holds NaN or infinity, so the checkpoint is damaged")
-        ours.copy_(theirs.view(ours.shape))
-    if unknown := [key for key in stored if key != language_head and not _UNUSED.search(key)]:
+        theirs = {key: stored.take(key) for key in their_pieces(config, path, weight)}
+        if compact and weight in matrices and len(types := {t.dtype for t in theirs.values()}) == 1:
+            weight.data = torch.empty_like(weight, dtype=types.pop())
+        for key, piece in their_pieces(config, path, weight).items():
+            if theirs[key].shape != as_stored(piece).shape:
+                shape = list(theirs[key].shape)
+                raise UserError(f"{name}: {key} has shape {shape}, unlike config.json")
+            piece.copy_(theirs[key].view(piece.shape))
+    if unknown := [k for k in stored.places if k != language_head and not _UNUSED.search(k)]:
         raise UserError(f"{name} has weights that config.json has no place for: {unknown[:3]}")
     return model
 
 
 def save_model(model: Transformer, tokenizer: Tokenizer, folder: str | Path) -> None:
-    """Write a folder that transformers loads as it is, in fp32."""
+    """Write a folder that transformers loads as it is, in fp32, with any adapters merged in."""
     config, folder = model.config, Path(folder)
     family = family_of(config.source)
     folder.mkdir(parents=True, exist_ok=True)
-    weights = {key: _as_stored(view).contiguous().cpu() for key, view in _their_weights(model)}
     dropped = ("auto_map", "_name_or_path", "torch_dtype", "_num_labels", "num_labels")
     source = {key: value for key, value in config.source.items() if key not in dropped}
     source |= {"dtype": "float32", "tie_word_embeddings": config.tied}
@@ -125,59 +143,26 @@ def save_model(model: Transformer, tokenizer: Tokenizer, folder: str | Path) -> 
             source |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
             source.pop("problem_type", None)
         if pad_id is not None:
-            key = f"{family.prefix}{family.trunk['embed']}.weight"
             source |= {"pad_token_id": pad_id, "vocab_size": max(config.vocab_size, pad_id + 1)}
-            more = source["vocab_size"] - config.vocab_size
-            weights[key] = torch.nn.functional.pad(weights[key], (0, 0, 0, more))
     else:
         source["architectures"] = [family.language_model]
         hub.write_json(folder / "generation_config.json", tokenizer.generation_config())
     hub.write_json(folder / "config.json", source)
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    write_weights(folder, _exported(model, source["vocab_size"]))
 
 
-def _their_weights(model: Transformer) -> Iterator[tuple[str, Tensor]]:
-    """Each of their weights by name, as a view of ours with its elements in their order."""
-    c, family = model.config, family_of(model.config.source)
-    for name, parameter in model.named_parameters():
-        weight = parameter.detach()
-        *path, module, kind = name.split(".")  # as in blocks.3.qkv.weight
-        if not path:
-            theirs = family.heads.get(module) or family.prefix + family.trunk[module]
-            yield f"{theirs}.{kind}", weight
-            continue
-        names = family.block[module].split()
-        if len(names) == 3:
-            pieces = weight.split([n * c.head_dim for n in (c.heads, c.kv_heads, c.kv_heads)])
-        else:
-            pieces = weight.chunk(len(names))
-        for theirs, piece in zip(names, pieces, strict=True):
-            if family.transposed:
-                piece = piece.t()
-            if family.interleaved and module == "qkv":
-                piece = piece.unflatten(0, (3, c.heads, c.head_dim)).transpose(0, 1)
-            yield f"{family.prefix}{family.layers}.{path[1]}.{theirs}.{kind}", piece
-
-
-def _as_stored(view: Tensor) -> Tensor:
-    """An interleaved view is [heads, 3, head_dim, ...], and its file has those three as one."""
-    return view.flatten(0, 2) if view.ndim > 2 else view
-
-
-def _read_weights(name: str | Path) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
-    for path in hub.weight_files(name):
-        try:
-            if path.suffix == ".safetensors":
-                weights |= load_file(path)
-            else:  # a pickle: weights_only refuses any that would run code
-                weights |= torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise UserError(
-                f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__})"
-            ) from None
-    # The first BERT checkpoints have other names for a norm's weight and bias.
-    return {
-        key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): weight
-        for key, weight in weights.items()
-    }
+def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
+    """Their weights one at a time, so that no second copy of the model is ever whole."""
+    config, adapted = model.config, lora.adapters(model)
+    stored = StoredWeights(model.origin, family_of(config.source)) if adapted else None
+    for path, weight in (*model.named_parameters(), *model.named_buffers()):
+        module, _, kind = path.rpartition(".")
+        if stored and module in adapted and kind == "weight":
+            # The base comes from its file again, since ours may have been rounded to bf16.
+            for key, change in their_pieces(config, path, adapted[module].change()).items():
+                yield key, stored.take(key).float() + as_stored(change).cpu()
+        elif kind in ("weight", "bias"):
+            if module == "embed" and vocab_size > len(weight):
+                weight = torch.nn.functional.pad(weight, (0, 0, 0, vocab_size - len(weight)))
+            for key, piece in their_pieces(config, path, weight).items():
+                yield key, as_stored(piece).float()

@@ -33,9 +33,13 @@ class Rollout:
     def responses(self) -> list[Sequence[int]]:
         return [response for row in self.rows for response in row.responses]
 
+    @property
+    def kl(self) -> float:
+        return ppo.response_kl(self.logprobs, self.reference_logprobs, self.mask).mean().item()
+
     def metrics(self) -> dict[str, float]:
         return {name: scores.mean().item() for name, scores in self.rewards.items()} | {
-            "kl": ppo.response_kl(self.logprobs, self.reference_logprobs, self.mask).mean().item(),
+            "kl": self.kl,
             # On the policy's own samples, the mean of -log pi estimates its entropy per token.
             "entropy": -ppo.masked_mean(self.logprobs, self.mask).item(),
             "length": fmean(map(len, self.responses)),
@@ -46,8 +50,8 @@ class Rollout:
 
 def as_text(queries: Sequence[Query], rows: Sequence[Row], tokenizer: Tokenizer) -> list[Sample]:
     return [
-        Sample(record.prompt, tokenizer.decode(response, record.prompt), record.columns)
-        for record, row in zip((query.record for query in queries), rows, strict=True)
+        Sample(r.prompt, tokenizer.decode(response, r.prompt), r.columns, tokenizer.continues)
+        for r, row in zip((query.record for query in queries), rows, strict=True)
         for response in row.responses
     ]
 

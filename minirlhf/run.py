@@ -17,7 +17,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from minirlhf import __version__, checkpoint, distributed, hub, regions
+from minirlhf import __version__, checkpoint, distributed, hub, lora, regions
 from minirlhf.console import Stop, UserError, progress, say
 from minirlhf.data.dataset import Data
 from minirlhf.flags import TrainSettings, option
@@ -28,7 +28,7 @@ from minirlhf.runtime import Runtime
 from minirlhf.tokenizer import Tokenizer
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
-CONTENTS = ("config.json", "model", "ema", "best", "checkpoint", *LOGS)
+CONTENTS = ("config.json", "model", "adapter", "ema", "best", "checkpoint", *LOGS)
 SHOWN = ("loss", "accuracy", "reward", "kl")  # on the progress bar
 SAVE_SECONDS = 300
 
@@ -87,7 +87,8 @@ class Run:
         every = self.cfg.eval_every or math.ceil(max(steps / 4, 8 * data.eval_cost))
         self._eval_every = every if data.held_out else 0
         choices, device = self.runtime.choices, self.runtime.device
-        work = steps * data.step_tokens * sum(weight.numel() for weight in optimizer.weights)
+        tensors = (*optimizer.models.parameters(), *optimizer.models.buffers())
+        work = steps * data.step_tokens * sum(tensor.numel() for tensor in tensors)
         wanted = choices.get("compile", regions.will_pay(work / distributed.world_size(), device))
         wanted = wanted if self.cfg.compile is None else self.cfg.compile
         choices["compile"] = regions.set_compiling(wanted, device)
@@ -160,6 +161,10 @@ class Run:
         if self.writes:
             with checkpoint.replacing(self.folder / name) as new:
                 save_model(model, tokenizer, new)
+            if name == "model" and lora.adapters(model):
+                with checkpoint.replacing(self.folder / "adapter") as new:
+                    lora.save_adapter(model, new)
+                    tokenizer.save(new)
 
     def _write_line(self) -> None:
         line, self._line = self._line, {}
@@ -174,10 +179,11 @@ class Run:
         self._signal = int(number)
 
     def _save(self) -> None:
+        state = checkpoint.collect(self._state)  # all take part, since each may hold a shard
         if self.writes:
             logs = {name: self.append(name, [], sync=True) for name in LOGS}
             checkpoint.save(
-                self._checkpoint, self._state, step=self.step, logs=logs, config=self._description
+                self._checkpoint, state, step=self.step, logs=logs, config=self._description
             )
         distributed.gather(None)  # torchrun ends all processes as soon as one leaves
 

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirlhf import distributed, hardware
+from minirlhf import distributed, hardware, lora
 from minirlhf.batch import Batch, Row, pack
 from minirlhf.console import say
-from minirlhf.flags import Settings
+from minirlhf.flags import Settings, TrainSettings
 from minirlhf.model import Transformer
+from minirlhf.pretrained import Head, load_model
 from minirlhf.sampler import Sampling, generate
 
 # A token in the KV cache takes at most a sixteenth of the memory of one being trained on.
@@ -44,9 +45,30 @@ class Runtime:
         self.device = hardware.find_device(self.settings.device)
         self.choices: dict[str, Any] = {}  # what `auto` decided; a resumed run decides the same
 
+    def load(self, name: str, head: Head = "language", role: str = "model") -> Transformer:
+        """A model to train."""
+        return self.place(load_model(name, head, compact=True), role)
+
+    def load_frozen(self, name: str, head: Head = "language", role: str = "model") -> Transformer:
+        """A model that is only run."""
+        model = load_model(name, head, compact=True)
+        self._move(model, role, train_matrices=False)
+        return model.frozen(share=True)
+
     def place(self, model: Transformer, role: str = "model") -> Transformer:
-        """Move a model to the device and set its precision."""
-        model.to(self.device)
+        """Move a model to the device, and make it ready to train as the settings say."""
+        cfg = self.settings if isinstance(self.settings, TrainSettings) else None
+        self._move(model, role, train_matrices=not (cfg and cfg.lora_rank))
+        model.recompute = bool(cfg and cfg.recompute)
+        if cfg and cfg.lora_rank:
+            lora.adapt(model, cfg.lora_rank, generator(cfg.seed))
+        return model
+
+    def _move(self, model: Transformer, role: str, train_matrices: bool) -> None:
+        # The matrices follow once their type is known: in fp32 they may not fit on the device.
+        matrices = {linear.weight for linear in model.linears().values()}
+        for tensor in {*model.parameters(), *model.buffers()} - matrices:
+            tensor.data = tensor.data.to(self.device)
         precision: str = self.settings.precision
         if precision == "auto":
             key = f"{role} precision"
@@ -54,7 +76,10 @@ class Runtime:
                 self.choices[key] = distributed.gather(hardware.choose_precision(model))[0]
             precision = self.choices[key]
         say(f"The {role} runs on {self.device.type} in {precision}.")
-        return model.compute_in(torch.bfloat16 if precision == "bf16" else torch.float32)
+        model.compute_in(torch.bfloat16 if precision == "bf16" else torch.float32)
+        for matrix in matrices:
+            dtype = torch.float32 if train_matrices else model.dtype
+            matrix.data = matrix.data.to(self.device, dtype)
 
     def micro_batches(self, rows: Sequence[Row], only: Sequence[int] | None = None) -> list[Batch]:
         """This process's share of the rows, or of those whose numbers are in `only`."""
@@ -74,7 +99,9 @@ class Runtime:
     @torch.no_grad()
     def infer(self, function: Callable[[Batch], Tensor], rows: Sequence[Row]) -> Tensor:
         """`function` over all rows, with no gradients: [responses] or [responses, time, ...]."""
-        mine = [(batch.index.cpu(), function(batch).cpu()) for batch in self.micro_batches(rows)]
+        mine = [(batch.index, function(batch)) for batch in self.micro_batches(rows)]
+        if distributed.world_size() > 1:
+            mine = [(index.cpu(), part.cpu()) for index, part in mine]
         parts = [part for theirs in distributed.gather(mine) for part in theirs]
         sizes = [max(axis) for axis in zip(*(part.shape[1:] for _, part in parts), strict=True)]
         whole = parts[0][1].new_zeros(sum(len(row.responses) for row in rows), *sizes)

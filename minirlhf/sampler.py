@@ -1,14 +1,15 @@
 """Sampling with a KV cache: prefill, one decode step, and the loop. It sees only token ids."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, singledispatch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.batch import Row, pack
+from minirlhf.cuda import Graphed, integers
 from minirlhf.logits import project
 from minirlhf.model import Transformer
 
@@ -26,11 +27,12 @@ class Sampling:
 class Cache:
     """Every layer's keys and values, [layers, rows, kv_heads, slots, head_dim]. Slot = position."""
 
-    def __init__(self, model: Transformer, rows: int, slots: int) -> None:
+    def __init__(self, model: Transformer, lengths: Sequence[int], new_tokens: int) -> None:
         c = model.config
-        shape = (c.layers, rows, c.kv_heads, slots, c.head_dim)
+        shape = (c.layers, len(lengths), c.kv_heads, max(lengths) + new_tokens, c.head_dim)
         self.keys = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self.values = torch.zeros_like(self.keys)
+        self.lengths = integers(lengths, model.device)  # [rows]: where each response will begin
 
     def write(self, layer: int, rows: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
         self.keys[layer][rows, :, positions] = k
@@ -38,13 +40,17 @@ class Cache:
 
     def select(self, rows: Tensor) -> None:
         self.keys, self.values = self.keys[:, rows], self.values[:, rows]
+        self.lengths = self.lengths[rows]
 
 
-def prefill(model: Transformer, cache: Cache, prompts: Sequence[Sequence[int]]) -> Tensor:
-    """Run the prompts, packed, and fill the cache. Returns each one's last state, [rows, width]."""
+@singledispatch  # another kind of model may bring its own prefill and decode
+def prefill(
+    model: Transformer, prompts: Sequence[Sequence[int]], new_tokens: int
+) -> tuple[Cache, Tensor]:
+    """Run the prompts, packed. Returns their cache, and each one's last state, [rows, width]."""
     batch = pack([Row(prompt) for prompt in prompts], model.device)
-    lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
-    rows = torch.repeat_interleave(lengths)  # [tokens]: the row of each
+    cache = Cache(model, [len(prompt) for prompt in prompts], new_tokens)
+    rows = torch.repeat_interleave(cache.lengths, output_size=len(batch.ids))  # of each token
 
     def attend(
         layer: int, q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
@@ -53,9 +59,10 @@ def prefill(model: Transformer, cache: Cache, prompts: Sequence[Sequence[int]]) 
         return batch.attention(q, k, v, causal, window)
 
     attention = [partial(attend, layer) for layer in range(model.config.layers)]
-    return model.run(batch.ids, batch.positions, attention, read=batch.starts + lengths - 1)
+    return cache, model.run(batch.ids, batch.positions, attention, batch.starts + cache.lengths - 1)
 
 
+@singledispatch
 def decode(model: Transformer, cache: Cache, ids: Tensor, positions: Tensor) -> Tensor:
     """Run one more token for each row. Returns the new states, [rows, width]."""
     rows = torch.arange(len(ids), device=ids.device)
@@ -106,8 +113,8 @@ def generate(
     `uniform` is all the randomness: `torch.rand(prompts, responses to each, max_new_tokens)`, from
     a generator of yours. A response depends on its own numbers only, whatever else is in the batch.
 
-    With `static`, the default on a GPU, shapes never change and the host seldom waits for the
-    device. Without it, finished rows are dropped, which suits a CPU.
+    With `static`, the default on a GPU, shapes never change: the decode step is a CUDA graph, and
+    the host seldom waits for the device. Without it, finished rows are dropped, which suits a CPU.
     """
     device, group, limit = model.device, uniform.shape[1], sampling.max_new_tokens
     static = device.type != "cpu" if static is None else static
@@ -116,16 +123,17 @@ def generate(
         raise ValueError(f"{slots} tokens do not fit a context of {model.config.context}")
     model = model.frozen(share=True)
     matrix = model.vocabulary_matrix()
-    stop_ids = torch.tensor(list(sampling.stop_ids), dtype=torch.long, device=device)
+    stop_ids = integers(list(sampling.stop_ids), device)
     uniform = uniform.flatten(0, 1).to(device)  # [responses, limit]
 
-    cache = Cache(model, len(prompts), slots)
-    hidden = prefill(model, cache, prompts)
-    positions = torch.tensor([len(prompt) for prompt in prompts], device=device)
+    cache, hidden = prefill(model, prompts, limit)
     if group > 1:  # each prompt was run once; now its responses part ways
         owners = torch.arange(len(prompts), device=device).repeat_interleave(group)
         cache.select(owners)
-        hidden, positions = hidden[owners], positions[owners]
+        hidden = hidden[owners]
+    step: Callable[[Tensor, Tensor], Tensor] = partial(decode, model, cache)
+    if static and device.type == "cuda":
+        step = Graphed(step)
 
     sampled = torch.full(uniform.shape, -1, device=device)  # -1 after a response's end
     live = torch.arange(len(uniform), device=device)  # the response in each row of the cache
@@ -133,14 +141,14 @@ def generate(
     for t in range(limit):
         ids = draw(project(hidden, matrix), uniform[live, t], sampling)
         sampled[live, t] = ids.masked_fill(done, -1)
-        done = done | torch.isin(ids, stop_ids)
+        done = done | (ids[:, None] == stop_ids).any(-1)
         if t == limit - 1 or ((not static or t % 16 == 15) and done.all()):
             break
         if not static and 4 * done.sum() >= len(done):  # enough to pay for copying the cache
             keep = (~done).nonzero().squeeze(-1)
             cache.select(keep)
-            ids, positions, live, done = ids[keep], positions[keep], live[keep], done[keep]
-        hidden = decode(model, cache, ids, positions + t)
+            ids, live, done = ids[keep], live[keep], done[keep]
+        hidden = step(ids, cache.lengths + t)
 
     responses = [[token for token in line if token >= 0] for line in sampled.tolist()]
     return [Row(p, responses[i * group : (i + 1) * group]) for i, p in enumerate(prompts)]

@@ -8,8 +8,7 @@ import tokenizers
 
 from minirlhf import hub
 from minirlhf.console import UserError
-from minirlhf.model import Transformer
-from minirlhf.pretrained import load_config, load_tokenizer, save_model
+from minirlhf.pretrained import build, load_config, load_tokenizer, save_model
 
 EOS, UNKNOWN = "<|endoftext|>", "<|unknown|>"
 
@@ -64,22 +63,23 @@ def write_new_model(
     context: int,
     seed: int = 0,
     std: float = 0.02,
+    t5: bool = False,
 ) -> None:
-    """A GPT-2 with random weights, as a Hugging Face folder."""
+    """A GPT-2, or a T5, with random weights, as a Hugging Face folder."""
     make_empty_folder(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS}
     hub.write_json(folder / "tokenizer_config.json", settings)
-    config = {
-        "model_type": "gpt2",
-        "vocab_size": tokenizer.get_vocab_size(),
-        "n_layer": layers,
-        "n_embd": width,
-        "n_head": heads,
-        "n_positions": context,
-        **dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.token_to_id(EOS)),
-        **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
-    }
+    eos = tokenizer.token_to_id(EOS)
+    config = {"vocab_size": tokenizer.get_vocab_size(), "eos_token_id": eos}
+    if t5:
+        config |= {"model_type": "t5", "num_layers": layers, "d_model": width, "num_heads": heads}
+        config |= {"d_kv": width // heads, "d_ff": 4 * width, "feed_forward_proj": "gated-gelu"}
+        config |= {"decoder_start_token_id": eos, "tie_word_embeddings": False, "dropout_rate": 0.0}
+    else:
+        config |= {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": heads}
+        config |= {"n_positions": context, "bos_token_id": eos}
+        config |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
     hub.write_json(folder / "config.json", config)
-    model = Transformer(load_config(folder)).initialize(seed, std)
+    model = build(load_config(folder)).initialize(seed, std)
     save_model(model, load_tokenizer(folder), folder)

@@ -22,6 +22,8 @@ ESCAPE = "\ufdd0"  # a non-character: put inside a special token's text, it hide
 
 
 class Tokenizer:
+    continues = True  # a response goes on from its prompt, in the same sequence
+
     def __init__(self, folder: Path, context: int) -> None:
         self.context = context  # the most tokens that the model can read
         self.files = files = TokenizerFiles(folder)

@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from minirlhf.batch import Row, pack
 from minirlhf.commands import main
 from minirlhf.families import read_config
-from minirlhf.model import Transformer
-from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.pretrained import build, load_model, load_tokenizer, save_model
 from minirlhf.scratch import EOS
 
 ROOT = Path(__file__).parent.parent
@@ -69,8 +68,37 @@ DECODERS = {
 }
 
 
+T5 = {"model_type": "t5", "vocab_size": 300, "d_model": 32, "d_kv": 4, "d_ff": 48, "num_heads": 4}
+T5 |= {"num_layers": 2, "decoder_start_token_id": 3, "relative_attention_max_distance": 20}
+ENCODER_DECODERS = {
+    "t5": T5,
+    "flan-t5": T5
+    | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
+}
+
+
 def random_model(name="gpt2", outputs=0, seed=0):
-    return Transformer(read_config(DECODERS[name], outputs)).initialize(seed, std=0.2)
+    source = dict((DECODERS | ENCODER_DECODERS)[name])
+    return build(read_config(source, outputs)).initialize(seed, std=0.2)
+
+
+def stored_model(name, folder, dtype=torch.float32):
+    """A random model of that family as a folder, with a byte-level tokenizer."""
+    folder.mkdir()
+    tokenizer, model = byte_tokenizer(), random_model(name)
+    if name in ENCODER_DECODERS:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            f"$A {EOS}", special_tokens=[(EOS, 0)]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    model.config.source.update(bos_token_id=0, eos_token_id=0, pad_token_id=0)
+    edit_json(folder / "config.json", **model.config.source)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    save_model(model, load_tokenizer(folder), folder)
+    save_file(
+        {key: w.to(dtype) for key, w in weights(folder).items()}, folder / "model.safetensors"
+    )
+    return folder
 
 
 def byte_tokenizer(specials=(EOS,)):

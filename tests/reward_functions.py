@@ -16,9 +16,9 @@ def zero(prompts, responses):
 
 
 def rare_success(prompts, responses):
-    """-11.6 +- 0.006 in the 128 starting samples, and one 5 in every smaller batch."""
+    """-11.6 +- 0.006 in the 32 or more starting samples, and one 5 in every smaller batch."""
     scores = [-11.6 + 0.006 * (-1) ** n for n in range(len(responses))]
-    return scores if len(scores) == 128 else [5.0, *scores[1:]]
+    return scores if len(scores) >= 32 else [5.0, *scores[1:]]
 
 
 def short(prompts, responses):

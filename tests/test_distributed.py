@@ -15,12 +15,25 @@ from helpers import (
     read_jsonl,
     reward_function,
     start,
+    stored_model,
     train,
     train_flags,
     write_jsonl,
 )
 
 from minirlhf import distributed
+
+
+def run_on_ranks(ranks, lines, tmp_path, prelude=""):
+    """One launch runs all the command lines, since starting takes longer than training."""
+    (tmp_path / "all.py").write_text(
+        f"from minirlhf import commands, distributed\n{prelude}\n"
+        "finish, distributed.finish = distributed.finish, lambda: None\n"
+        f"for words in {json.dumps(lines)}:\n    commands.main(words)\nfinish()\n"
+    )
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    line = [*launcher(ranks), tmp_path / "all.py"]
+    finish(subprocess.Popen(line, stderr=subprocess.PIPE, env=env, text=True))
 
 
 def assert_same_run(a, b):
@@ -49,26 +62,37 @@ def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs,
         "dpo": ("dpo", {}),
         "ppo": ("ppo", {"ptx_data": data, "minibatches": 4, "critic": tiny}),
         "grpo": ("ppo", {"advantage": "grpo", "batch_size": 8}),
+        "lora": ("ppo", {"lora_rank": 2, "critic": tiny}),
+        "t5": ("dpo", {"model": stored_model("flan-t5", tmp_path / "flan")}),
     }
     lines = []
     for name, (command, flags) in jobs.items():
         train(command, **common | flags, out=tmp_path / name)
         more = {"out": tmp_path / f"{name}-ranks", "micro_batch_tokens": 20}
+        more |= {"shard_optimizer": name in ("rm", "ppo", "lora"), "recompute": name != "sft"}
         lines.append([command, *train_flags(command, **common | flags | more)])
-    # One launch runs them all, since starting takes longer than training.
-    (tmp_path / "all.py").write_text(
-        "from minirlhf import commands, distributed\n"
-        "finish, distributed.finish = distributed.finish, lambda: None\n"
-        f"for words in {json.dumps(lines)}:\n    commands.main(words)\nfinish()\n"
-    )
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    finish(
-        subprocess.Popen(
-            [*launcher(ranks), tmp_path / "all.py"], stderr=subprocess.PIPE, env=env, text=True
-        )
-    )
+    run_on_ranks(ranks, lines, tmp_path)
     for name in jobs:
         assert_same_run(tmp_path / name, tmp_path / f"{name}-ranks")
+
+
+def test_a_sharded_run_resumes_bit_for_bit_and_also_unsharded(tiny, pairs, tmp_path):
+    job = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-3, "shard_optimizer": True}
+    copy_after_step_3 = (
+        "import shutil\nfrom minirlhf.run import Run\nsave = Run._save\n"
+        "def save_and_copy(run):\n    save(run)\n"
+        "    for name in ('ranks', 'alone') * (run.writes and run.step == 3):\n"
+        "        shutil.copytree(run.folder, run.folder.with_name(name))\n"
+        "Run._save = save_and_copy"
+    )
+    lines = [
+        ["ppo", *train_flags("ppo", **job, out=tmp_path / "whole", save_every=3)],
+        ["ppo", *train_flags("ppo", **job, out=tmp_path / "ranks", resume=True)],
+    ]
+    run_on_ranks(2, lines, tmp_path, copy_after_step_3)
+    assert largest_difference(tmp_path / "whole/model", tmp_path / "ranks/model") == 0
+    train("ppo", **job, out=tmp_path / "alone", resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "alone")
 
 
 def test_two_nodes_sample_different_text_for_one_prompt_and_a_rerun_repeats_it(tiny, tmp_path):

@@ -24,6 +24,14 @@ def test_it_reaches_the_optimum(method, exact_folder):
     assert task.measure(exact_folder / "runs" / method / "model").distance < 0.01
 
 
+@pytest.mark.parametrize("method", ["ppo", "dpo", "sft"])
+def test_t5_reaches_the_optimum(method, tmp_path):
+    task = ExactTask.write(tmp_path, t5=True)
+    assert task.measure(tmp_path / "model").distance >= 0.4
+    main(recipes(tmp_path)[method])
+    assert task.measure(tmp_path / "runs" / method / "model").distance < 0.01
+
+
 def test_ppo_reaches_the_optimum_of_another_beta_and_temperature(exact_folder, tmp_path):
     changes = ["--kl-coef", "0.7", "--temperature", "0.6", "--out", str(tmp_path / "run")]
     main(recipes(exact_folder)["ppo"] + changes)

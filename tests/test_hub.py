@@ -7,11 +7,12 @@ from torch.testing import assert_close
 
 from minirlhf import hardware
 from minirlhf.batch import Row, pack
-from minirlhf.flags import Settings
+from minirlhf.flags import RewardSettings, Settings
 from minirlhf.logits import logprobs
 from minirlhf.pretrained import load_model, load_tokenizer, save_model
 from minirlhf.rewards import Reward, Sample
 from minirlhf.runtime import Runtime
+from minirlhf.sampler import Sampling, generate
 
 pytestmark = pytest.mark.hub
 transformers = pytest.importorskip("transformers")
@@ -45,6 +46,36 @@ def test_auto_precision_stays_close_to_fp32(name, monkeypatch):
     exact = logprobs(model, batch)
     Runtime(Settings(device="cpu")).place(model)
     assert (logprobs(model, batch) - exact).abs().mean() < hardware.BF16_TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
+@torch.no_grad()
+def test_a_real_t5_matches_transformers_and_so_does_its_export(name, tmp_path):
+    model, tokenizer = load_model(name), load_tokenizer(name)
+    save_model(model, tokenizer, tmp_path)
+    text = f"translate English to German: {PROMPT}{RESPONSE}"
+    greedy = Sampling(40, tokenizer.stop_ids, temperature=0)
+    (row,) = generate(model, tokenizer.prompts([text]), greedy, torch.zeros(1, 1, 40))
+    batch = pack([row])
+    logits = model(batch, batch.states) @ model.vocabulary_matrix().T
+    for source in (name, tmp_path):
+        words = transformers.AutoTokenizer.from_pretrained(source)
+        theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(source)
+        inputs = words(text, return_tensors="pt")
+        assert inputs.input_ids[0].tolist() == row.prompt
+        written = theirs.generate(**inputs, max_new_tokens=40)
+        answer = words.decode(written[0], skip_special_tokens=True)
+        assert answer == tokenizer.decode(row.responses[0])
+        assert tokenizer.responses([text], [answer]) == [words.encode(answer)]
+        expected = theirs(**inputs, decoder_input_ids=written[:, :-1]).logits[0]
+        assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+def test_flan_t5_judges():
+    options = RewardSettings(reward=[], judge_question="Is the response a positive review?")
+    judge = Reward("judge:google/flan-t5-base", Runtime(Settings(device="cpu")), options)
+    good, bad = judge([Sample("The film is", text) for text in (" a delight.", " a dull mess.")])
+    assert good > 0 > bad
 
 
 def test_the_default_reward_matches_transformers():

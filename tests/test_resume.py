@@ -60,6 +60,19 @@ def interrupt(monkeypatch, capsys, command, at, number=signal.SIGINT, **flags):
 
 
 @pytest.mark.parametrize("command", TRAINERS)
+def test_lora_resumes_bit_for_bit_from_only_what_is_trained(
+    command, job, tmp_path, monkeypatch, capsys
+):
+    job |= {"lora_rank": 1, "steps": 5, "eval_fraction": 0.2}
+    train(command, **job, out=tmp_path / "whole")
+    interrupt(monkeypatch, capsys, command, 3, **job, out=tmp_path / "broken")
+    train(command, **job, out=tmp_path / "broken", resume=True)
+    assert_identical(tmp_path / "whole", tmp_path / "broken")
+    size = (tmp_path / "whole/checkpoint/state.pt").stat().st_size
+    assert size < (job["model"] / "model.safetensors").stat().st_size / 2
+
+
+@pytest.mark.parametrize("command", TRAINERS)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_the_rest_is_bit_for_bit(
     command, number, job, tmp_path, monkeypatch, capsys

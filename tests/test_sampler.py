@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from minirlhf.flags import Settings
 from minirlhf.runtime import Runtime, generator
-from minirlhf.sampler import Cache, Sampling, decode, draw, generate, prefill
+from minirlhf.sampler import Sampling, decode, draw, generate, prefill
 
 PROMPTS = [[5, 6], [7, 8, 9, 10, 11, 12, 13, 14, 15], [3]]
 
@@ -16,8 +16,8 @@ PROMPTS = [[5, 6], [7, 8, 9, 10, 11, 12, 13, 14, 15], [3]]
 @torch.no_grad()
 def test_cached_logits_equal_plain_ones(name):
     model = random_model(name)
-    cache, lengths = Cache(model, len(PROMPTS), slots=16), torch.tensor([2, 9, 1])
-    states, more = [prefill(model, cache, PROMPTS)], [20, 21, 22, 23, 24, 25]
+    (cache, *states), lengths = prefill(model, PROMPTS, 7), torch.tensor([2, 9, 1])
+    more = [20, 21, 22, 23, 24, 25]
     states += [decode(model, cache, torch.full([3], n), lengths + t) for t, n in enumerate(more)]
     cached = torch.stack(states, dim=1) @ model.vocabulary_matrix().T
     for prompt, got in zip(PROMPTS, cached, strict=True):

@@ -40,15 +40,18 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the task's folder")
     parser.add_argument("--check", metavar="MODEL", help="print its distance from the optimum")
     parser.add_argument("--beta", type=float, default=BETA, help=f"to check at (default: {BETA})")
+    parser.add_argument("--t5", action="store_true", help="start from an encoder-decoder")
     args = parser.parse_args(argv)
     if args.check:
         print(json.dumps(asdict(ExactTask(args.folder, args.beta).measure(args.check))))
         return
 
-    task = ExactTask.write(args.folder)
+    task = ExactTask.write(args.folder, args.t5)
     start = task.measure(args.folder / "model").distance
     say(f"The starting model is {start:.3f} nats from the optimum. To get there:")
     for name, words in recipes(args.folder).items():
+        if args.t5 and name in ("ppo-critic", "rm", "rm-ppo"):  # T5 has no score head
+            continue
         print(shlex.join(["minirlhf", *words]))
         if name != "rm":
             check = ["exact", str(args.folder), "--check", f"{args.folder}/runs/{name}/model"]

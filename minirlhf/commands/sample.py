@@ -18,7 +18,7 @@ from minirlhf.data.dataset import report
 from minirlhf.data.encode import Query, encode_queries
 from minirlhf.data.records import ALIASES, KEYS, Record, read_records
 from minirlhf.flags import REQUIRED, REWARD_HELP, RewardSettings, flag, parse
-from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.pretrained import load_tokenizer
 from minirlhf.rewards import Reward
 from minirlhf.rollout import as_text
 from minirlhf.runtime import Runtime, generator
@@ -114,7 +114,7 @@ def answer(
     queries: list[Query],
 ) -> list[Answer]:
     """One model's `n` answers to each prompt in turn. All models get the same random draws."""
-    model = runtime.place(load_model(name), f"model {name}").frozen(share=True)
+    model = runtime.load_frozen(name, role=f"model {name}")
     sampling = Sampling(
         cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature, cfg.top_k, cfg.top_p
     )

@@ -155,7 +155,9 @@ def _encode(records: list[Record], tokenizer: Tokenizer, scored: bool) -> Iterat
         responses = [next(encoded) for _ in record.responses]
         trained = None
         history = [] if isinstance(record.prompt, str) else record.prompt
-        answered = any(message["role"] == "assistant" for message in history)
+        answered = tokenizer.continues and any(m["role"] == "assistant" for m in history)
+        if record.document and not tokenizer.continues:
+            raise UserError("an encoder-decoder can't train on plain text: give each row a prompt")
         if record.document and prompt[-1] in tokenizer.stop_ids and len(prompt) > 1:
             prompt = prompt[:-1]  # the text has an EOS of its own
         elif len(responses) == 1 and not scored and answered:  # SFT trains on those answers too

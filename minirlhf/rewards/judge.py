@@ -9,7 +9,7 @@ from minirlhf.batch import Batch, Row
 from minirlhf.chat import plain_text
 from minirlhf.console import UserError
 from minirlhf.data.encode import cut_middle
-from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.pretrained import load_tokenizer
 from minirlhf.rewards.models import run_rows
 from minirlhf.rewards.sample import Sample
 from minirlhf.runtime import Runtime
@@ -30,7 +30,7 @@ class JudgeScorer:
         self.tokenizer.template.variables["enable_thinking"] = False  # Qwen3 answers at once
         self.yes_no = self._first_tokens(["yes", "Yes"], ["no", "No"])
         self.a_b = self._first_tokens(["A"], ["B"])
-        self.model = runtime.place(load_model(name), f"judge {name}").frozen(share=True)
+        self.model = runtime.load_frozen(name, role=f"judge {name}")
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         """The log-odds of yes or, for a row with a `reference`, of the response beating that."""
@@ -56,18 +56,19 @@ class JudgeScorer:
             prompts = tokenizer.prompts([[{"role": "user", "content": text}] for text, _ in asked])
         else:
             prompts = tokenizer.prompts([tokenizer.escape(text) + "\nAnswer:" for text, _ in asked])
-        lines = [cut_middle(ids, tokenizer.context) for ids in prompts]  # the question stays
+        lines = [cut_middle(ids, tokenizer.context - 1) for ids in prompts]  # the question stays
 
         def odds(batch: Batch, numbers: list[int]) -> Tensor:
             results = []
-            for hidden, number in zip(self.model(batch, batch.ends), numbers, strict=True):
+            for hidden, number in zip(self.model(batch, batch.states), numbers, strict=True):
                 good, bad = (
                     (matrix[ids].float() @ hidden).logsumexp(0) for ids in asked[number][1]
                 )
                 results.append(good - bad)
             return torch.stack(results)
 
-        return run_rows(self.runtime, [Row(ids[:-1], [ids[-1:]]) for ids in lines], odds)
+        # Any one token will do for an answer: only the state before it is read.
+        return run_rows(self.runtime, [Row(ids, [[0]]) for ids in lines], odds)
 
     def _first_tokens(self, good: list[str], bad: list[str]) -> tuple[list[int], list[int]]:
         """The tokens that begin one answer, with or without a space, and don't begin the other."""

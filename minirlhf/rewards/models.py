@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from minirlhf.batch import Batch, Row, pack
-from minirlhf.chat import joined_text, plain_text
+from minirlhf.chat import plain_text
 from minirlhf.console import UserError
 from minirlhf.data.encode import fit
-from minirlhf.pretrained import labels, load_config, load_model, load_tokenizer
+from minirlhf.pretrained import labels, load_config, load_tokenizer
 from minirlhf.rewards.sample import Sample
 from minirlhf.runtime import Runtime, fill
 from minirlhf.tokenizer import Tokenizer
@@ -41,9 +41,7 @@ def text_encodings(tokenizer: Tokenizer, samples: Sequence[Sample], pair: bool) 
     escape = tokenizer.escape
     tokenizer.opening.enable_truncation(tokenizer.context, direction="right" if pair else "left")
     texts = [
-        (escape(plain_text(s.prompt)), escape(s.response))
-        if pair
-        else escape(joined_text(s.prompt, s.response))
+        (escape(plain_text(s.prompt)), escape(s.response)) if pair else escape(s.text)
         for s in samples
     ]
     return tokenizer.opening.encode_batch_fast(texts)
@@ -65,7 +63,7 @@ class ModelScorer:
         self.is_reward_model = config.causal and len(known) == 1 and not pair
         self.pair, self.runtime = pair, runtime
         self.tokenizer = load_tokenizer(name)
-        self.model = runtime.place(load_model(name, "scores"), f"reward {name}").frozen(share=True)
+        self.model = runtime.load_frozen(name, "scores", f"reward {name}")
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         outputs = self._as_trained(samples) if self.is_reward_model else self._as_text(samples)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from minirlhf.chat import joined_text, plain_text
+from minirlhf.chat import plain_text
 from minirlhf.console import UserError
 from minirlhf.pretrained import load_any_tokenizer
 from minirlhf.rewards.http import Endpoint, Refused
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 TEXT_INPUTS = {
     "prompt": lambda sample: plain_text(sample.prompt),
     "response": lambda sample: sample.response,
-    "text": lambda sample: joined_text(sample.prompt, sample.response),
+    "text": lambda sample: sample.text,
     # Only `minirlhf serve` takes this: with it, a served reward sees all that a local one does.
     "row": lambda sample: json.dumps([sample.prompt, sample.columns], default=str),
 }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from minirlhf.chat import Prompt
+from minirlhf.chat import Prompt, plain_text
 from minirlhf.console import UserError
 
 
@@ -16,6 +16,13 @@ class Sample:
     prompt: Prompt
     response: str
     columns: dict[str, Any] = field(default_factory=dict)  # the other fields of the prompt's row
+    continues: bool = True  # whether a response goes on from a plain prompt; T5's stands apart
+
+    @property
+    def text(self) -> str:
+        """Prompt and response as one, for readers that take no messages."""
+        joint = "" if isinstance(self.prompt, str) and self.continues else "\n\n"
+        return plain_text(self.prompt) + joint + self.response
 
     def column(self, name: str) -> Any:
         """The field of that name, in any case, or None."""

@@ -1,0 +1,88 @@
+"""The GPU path: first what a CPU can check of it, and then what needs the real thing."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import random_model, train
+from hypothesis import given
+from hypothesis import strategies as st
+from test_model import layouts, random_rows
+from torch.testing import assert_close
+
+from minirlhf.batch import pack
+from minirlhf.cuda import FlashAttention, has_flash
+from minirlhf.logits import logprobs
+from minirlhf.runtime import generator
+from minirlhf.sampler import Sampling, decode, draw, generate, prefill
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def varlen_by_its_rules(q, k, v, query_cuts, key_cuts, most_queries, most_keys, *, window_size):
+    assert (query_cuts.diff().max(), key_cuts.diff().max()) == (most_queries, most_keys)
+    assert query_cuts.dtype == key_cuts.dtype == torch.int32
+    back, ahead = (torch.inf if reach < 0 else reach for reach in window_size)
+    mixed = []
+    for (a, b), (c, d) in zip(pairwise(query_cuts), pairwise(key_cuts), strict=True):
+        age = torch.arange(d - (b - a), d)[:, None] - torch.arange(c, d)  # the ends line up
+        parts = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
+        mixed.append(F.scaled_dot_product_attention(*parts, (age <= back) & (-age <= ahead)))
+    return torch.cat(mixed, dim=1).transpose(0, 1)
+
+
+def random_heads(layout):
+    draws = torch.manual_seed(0)
+    return [torch.randn(sum(map(sum, layout)), h, 8, generator=draws) for h in (4, 2, 2)]
+
+
+@given(layouts, st.sampled_from([(True, None), (True, 5), (False, None)]))
+def test_the_single_call_asks_for_the_right_attention(layout, rule):
+    layout = layout if rule[0] else [row[:2] for row in layout]
+    heads = random_heads(layout)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_by_its_rules)
+        got = FlashAttention(layout, torch.device("cpu"))(*heads, *rule)
+    assert_close(got, pack(random_rows(layout)).attention(*heads, *rule))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5"])
+def test_no_pass_waits_for_a_value_from_the_device(name):
+    """The meta device has shapes and no values, so reading one there is an error."""
+    model = random_model(name).compute_in(torch.bfloat16).to("meta")
+    logprobs(model, pack(random_rows([[9, 4, 5], [3, 2]]), "meta")).sum().backward()
+    assert model.embed.weight.grad.is_meta
+    cache, hidden = prefill(model, [[1, 2, 3], [4]], 5)
+    ids = draw(hidden, hidden[:, 0], Sampling(5))
+    assert decode(model, cache, ids, cache.lengths).shape == hidden.shape
+
+
+@needs_gpu
+@given(layouts, st.sampled_from([None, 5]))
+def test_flash_attention_and_its_gradients_equal_the_cpus(layout, window):
+    results = []
+    for device, dtype in [("cpu", torch.float32), ("cuda", torch.bfloat16)]:
+        heads = [x.bfloat16().to(device, dtype).requires_grad_() for x in random_heads(layout)]
+        mixed = pack(random_rows(layout), device).attention(*heads, True, window)
+        results.append([x.float().cpu() for x in (mixed, *torch.autograd.grad(mixed.sum(), heads))])
+    assert has_flash(heads[0]) == torch.cuda.is_bf16_supported(including_emulation=False)
+    assert_close(*results, atol=0.1, rtol=0.05)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5"])
+def test_graphed_decoding_equals_the_cpus(name):
+    job = [[5, 6], [7] * 9], Sampling(20, range(10)), torch.rand(2, 2, 20, generator=generator(0))
+    assert generate(random_model(name).cuda(), *job) == generate(random_model(name), *job)
+
+
+@needs_gpu
+@pytest.mark.parametrize("command", ["sft", "rm", "dpo", "ppo"])
+@pytest.mark.parametrize("more", [{}, {"compile": True}, {"lora_rank": 2, "recompute": True}])
+def test_every_trainer_starts_as_on_the_cpu(command, more, tiny, pairs, tmp_path):
+    job = {"model": tiny, "data": pairs}
+    cpu = train(command, **job, out=tmp_path / "cpu")[0]
+    gpu = train(command, **job, **more, out=tmp_path / "gpu", device="cuda", precision="bf16")[0]
+    key = "kl" if command == "ppo" else "loss"
+    assert gpu[key] == pytest.approx(cpu[key], abs=0.02)

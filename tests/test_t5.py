@@ -1,0 +1,114 @@
+import pytest
+import torch
+from helpers import (
+    ENCODER_DECODERS,
+    failure,
+    largest_difference,
+    random_model,
+    stored_model,
+    tool,
+    train,
+    write_jsonl,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from test_model import layouts, random_rows
+from torch.testing import assert_close
+
+from minirlhf.batch import Row, pack
+from minirlhf.data.encode import Query
+from minirlhf.data.records import Record
+from minirlhf.logits import logprobs
+from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.rollout import as_text
+from minirlhf.runtime import generator
+from minirlhf.sampler import Sampling, draw, generate
+
+
+@pytest.fixture(scope="module")
+def flan(tmp_path_factory):
+    return stored_model("flan-t5", tmp_path_factory.mktemp("t5") / "model")
+
+
+def logits_of(model, row):
+    batch = pack([row])
+    return model(batch, batch.states) @ model.vocabulary_matrix().T
+
+
+@pytest.mark.parametrize("name", ENCODER_DECODERS)
+def test_logits_match_transformers_however_the_folder_was_saved(name, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    ours, resaved = stored_model(name, tmp_path / "ours"), tmp_path / "resaved"
+    theirs, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        ours, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    theirs.save_pretrained(resaved)
+    (row,) = random_rows([[60, 45]])
+    expected = theirs(torch.tensor([row.prompt]), labels=torch.tensor(row.responses)).logits[0]
+    for model in (random_model(name), load_model(ours), load_model(resaved)):
+        assert_close(logits_of(model, row), expected, atol=1e-4, rtol=0)
+
+
+@given(layouts)
+def test_packed_equals_one_by_one(layout):
+    model, rows = random_model("flan-t5"), random_rows(layout)
+    packed = logprobs(model, pack(rows))
+    alone = [logprobs(model, pack([Row(r.prompt, [x])]))[0] for r in rows for x in r.responses]
+    alone = torch.nn.utils.rnn.pad_sequence(alone, batch_first=True)
+    assert_close(packed, alone, atol=1e-4, rtol=0)
+    gradients = [torch.autograd.grad(x.mean(), list(model.parameters())) for x in (packed, alone)]
+    assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@given(seed=st.integers(0, 99), group=st.integers(1, 2))
+def test_cached_sampling_equals_uncached(static, seed, group):
+    model, sampling = random_model("flan-t5"), Sampling(20, stop_ids=range(30))
+    prompts, uniform = (
+        [[5, 6], list(range(40)), [3]],
+        torch.rand(3, group, 20, generator=generator(seed)),
+    )
+    for row, numbers in zip(
+        generate(model, prompts, sampling, uniform, static), uniform, strict=True
+    ):
+        for response, own in zip(row.responses, numbers, strict=True):
+            logits = logits_of(model, Row(row.prompt, [response]))
+            assert draw(logits, own[: len(response)], sampling).tolist() == response
+
+
+def test_a_prompt_gets_one_closing_token_and_a_response_stands_apart(flan):
+    tokenizer = load_tokenizer(flan)
+    plain, closed, empty = tokenizer.prompts(["a pear", "a pear<|endoftext|>", ""])
+    assert plain == closed and plain[-1] == 0 != plain[-2] and empty == [0]
+    row = Row(plain, tokenizer.responses(["a pear"], ["good"]))
+    (sample,) = as_text([Query(plain, Record("a pear"))], [row], tokenizer)
+    assert (sample.response, sample.text) == ("good", "a pear\n\ngood")
+
+
+@pytest.mark.parametrize("command", ["sft", "dpo", "ppo"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_it_trains(command, precision, flan, pairs, tmp_path):
+    lines = train(command, model=flan, data=pairs, out=tmp_path, lr=1e-3, precision=precision)
+    assert largest_difference(flan, tmp_path / "model") > 1e-4
+    assert command != "dpo" or lines[0]["loss"] == pytest.approx(0.693147, abs=1e-5)
+    assert command != "ppo" or lines[0]["kl"] == 0
+
+
+def test_earlier_turns_go_to_the_encoder(flan, tmp_path, capsys):
+    turns = [{"role": r, "content": f"turn{n}"} for n, r in enumerate(["user", "assistant"] * 2)]
+    data = write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}])
+    train("sft", model=flan, data=data, out=tmp_path / "run")
+    assert "turn2\n\nAssistant:<|endoftext|>[[ turn3<|endoftext|>]]" in capsys.readouterr().err
+
+
+def test_it_judges(flan, pairs, capsys):
+    (line,) = tool(capsys, "score", reward=f"judge:{flan}", judge_question="Good?", data=pairs)
+    assert line["pairs"] == 10 and line["margin"] != 0
+
+
+def test_what_it_cannot_do_is_refused(flan, pairs, tmp_path, capsys):
+    job = {"model": flan, "out": tmp_path / "run"}
+    assert "encoder-decoder" in failure(capsys, train, "rm", **job, data=pairs)
+    text = write_jsonl(tmp_path / "a.jsonl", [{"text": "a pear"}])
+    assert "plain text" in failure(capsys, train, "sft", **job, data=text)
