@@ -169,6 +169,7 @@ def main() -> None:
                 write_shape(name, Path(model := f"{folder}/model"), device.type)
             if set(cfg.tasks) & {"ppo", "rloo", "grpo", "rm"}:
                 reward = write_reward_model(model, Path(folder) / "reward")
+            torch.cuda.empty_cache()
             for task in cfg.tasks:
                 batch = cfg.batch or (16 if task in ONLINE else 8)
                 sizes = [cfg.steps + 1, batch, cfg.new_tokens, cfg.lora_rank]

@@ -1,9 +1,11 @@
 """The peer's side: TRL's trainers with no dropout or recomputation, and transformers' generate."""
 
+import peft
 import torch
 import transformers
 import trl
 from datasets import Dataset
+from torch.utils.data import DataLoader
 from work import EPOCHS, GROUP, Clock, Work
 
 work = Work.given()
@@ -97,9 +99,7 @@ def train():
     rows = work.rows()
     parts = {"processing_class": tokenizer, "callbacks": [Tick()]}
     if work.lora_rank:
-        from peft import LoraConfig
-
-        parts["peft_config"] = LoraConfig(r=work.lora_rank, target_modules="all-linear")
+        parts["peft_config"] = peft.LoraConfig(r=work.lora_rank, target_modules="all-linear")
     if work.task == "rm":
         policy = load(Classifier, work.reward, not work.lora_rank)
     else:
@@ -118,7 +118,12 @@ def train():
         settings |= {"response_length": work.new_tokens, "num_ppo_epochs": EPOCHS}
         settings |= {"temperature": 1.0, "stop_token": "eos", "num_sample_generations": 0}
         parts["reward_model"] = load(Classifier, work.reward, trained=False)
-        parts["value_model"] = load(Classifier, work.reward, not work.lora_rank)
+        parts["value_model"] = critic = load(Classifier, work.reward, not work.lora_rank)
+        if work.lora_rank:  # TRL adapts only the policy
+            peft.inject_adapter_in_model(parts["peft_config"], critic.base_model)
+        if half == torch.bfloat16:  # its PPO ignores bf16=True, and would run in fp32
+            for model in (policy, critic.base_model, critic.score):
+                model.forward = torch.autocast(work.device, half)(model.forward)
         parts["eval_dataset"] = Dataset.from_list(rows)
     else:
         name = "Reward" if work.task == "rm" else work.task.upper()
@@ -127,8 +132,15 @@ def train():
         settings |= {"max_completion_length": work.new_tokens, "num_iterations": EPOCHS}
         settings |= {"num_generations": GROUP, "beta": 0.05, "shuffle_dataset": False}
         parts["reward_funcs"] = load(Classifier, work.reward, trained=False)
+    if work.task in ("sft", "rm", "dpo"):
+        settings |= {"max_length": 2048}
     data = Dataset.from_list(rows)
-    Trainer(model=policy, args=Config(**settings), train_dataset=data, **parts).train()
+    trainer = Trainer(model=policy, args=Config(**settings), train_dataset=data, **parts)
+    if work.task == "ppo":  # which has no setting for rows in order
+        trainer.dataloader = DataLoader(data, work.batch, collate_fn=trainer.data_collator)
+    if getattr(trainer, "ref_model", None) is not None:
+        trainer.ref_model.to(half)
+    trainer.train()
 
 
 sample() if work.task == "sample" else train()

@@ -1,7 +1,6 @@
 """The work that both sides are given: a model, rows, and sizes."""
 
 import json
-import resource
 import sys
 import time
 from collections import Counter
@@ -56,8 +55,9 @@ class Clock:
             torch.cuda.synchronize()
             self.peak = torch.cuda.max_memory_allocated()
         else:
-            unit = 1 if sys.platform == "darwin" else 1024
-            self.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+            # Not getrusage's peak, which a process inherits from its parent.
+            status = Path("/proc/self/status").read_text()
+            self.peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
         self.ends.append(time.time())
 
     def report(self, **more: object) -> None:

@@ -26,10 +26,10 @@ class Span:
 
 
 class PackedAttention:
-    def __init__(self, layout: list[list[int]], positions: Tensor) -> None:
+    def __init__(self, layout: list[list[int]], positions: Tensor, limit: int = 0) -> None:
         """`layout` gives, for each row, its prompt's length and then its responses' lengths."""
         self.layout, self.device = layout, positions.device
-        self.spans = _cut(layout, limit=128 if positions.is_cpu else 2048)
+        self.spans = _cut(layout, limit or (128 if positions.is_cpu else 2048))
         self.sizes = [span.tokens for span in self.spans]
         parts = [(row, part) for row, sizes in enumerate(layout) for part in range(len(sizes))]
         lengths = [length for sizes in layout for length in sizes]

@@ -1,5 +1,6 @@
 """What the user reads: messages and errors on standard error, tables on standard output."""
 
+import io
 import os
 import re
 import shutil
@@ -7,7 +8,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
@@ -40,12 +41,23 @@ def say(message: str) -> None:
         tqdm.write(printable(message), file=sys.stderr)
 
 
-def progress(total: int, unit: str, initial: int = 0) -> "tqdm[NoReturn]":
-    """A bar for jobs of over a second. In a file it is redrawn only now and then."""
-    pause = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(
-        total=total, initial=initial, unit=unit, delay=1, mininterval=pause, disable=not _speaks()
-    )
+class _Lines(io.StringIO):
+    """Turns each redrawing of a bar into a plain line."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
+def progress(total: int, unit: str, initial: int = 0, name: str = "") -> "tqdm[NoReturn]":
+    """A bar with the rate and the time left, for a job that takes long. In a file, plain lines."""
+    options: dict[str, Any] = {"delay": 1}
+    if not sys.stderr.isatty():
+        words = "{desc}{n_fmt}/{total_fmt} in {elapsed}, {remaining} left, {rate_fmt}{postfix}"
+        options = {"delay": 5, "mininterval": 10, "file": _Lines(), "bar_format": words}
+    options |= {"desc": name and printable(name) + " ", "unit_scale": unit == "B", "position": 0}
+    return tqdm(total=total, initial=initial, unit=unit, disable=not _speaks(), **options)
 
 
 def _speaks() -> bool:

@@ -38,16 +38,8 @@ def learning_rate(default: float) -> Any:
 
 
 @dataclass(kw_only=True)
-class Settings:
-    """The flags of everything that runs a model."""
-
-    device: str = flag("auto", "auto, cpu, cuda, cuda:N or mps", on_resume="free")
-    precision: Literal["auto", "fp32", "bf16"] = flag(
-        "auto", "of matrix products; auto takes bf16 if the hardware has it and it suits the model"
-    )
-    micro_batch_tokens: int = flag(
-        2048, "tokens in one pass; changes only memory and time", above=0, on_resume="free"
-    )
+class Flags:
+    """Checks each number against its flag's range."""
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -59,6 +51,19 @@ class Settings:
                 if bound is not None and value is not None and not holds(value, bound):
                     wanted = f"{word.replace('_', ' ')} {bound}"
                     raise UserError(f"{option(spec.name)} must be {wanted}, not {value}")
+
+
+@dataclass(kw_only=True)
+class Settings(Flags):
+    """The flags of everything that runs a model."""
+
+    device: str = flag("auto", "auto, cpu, cuda, cuda:N or mps", on_resume="free")
+    precision: Literal["auto", "fp32", "bf16"] = flag(
+        "auto", "of matrix products; auto takes bf16 if the hardware has it and it suits the model"
+    )
+    micro_batch_tokens: int = flag(
+        2048, "tokens in one pass; changes only memory and time", above=0, on_resume="free"
+    )
 
 
 REWARD_HELP = "file.py:function, a reward model, CLASSIFIER:LABEL, judge:MODEL, or a server's URL"
@@ -103,6 +108,9 @@ class TrainSettings(Settings):
     save_every: int | None = flag(
         None, "steps between checkpoints (default: 5 minutes)", above=0, on_resume="free"
     )
+    log_to: Literal["tensorboard", "wandb"] | None = flag(
+        None, "send the metrics there too", on_resume="free"
+    )
     resume: bool = flag(False, "go on with the run in --out", on_resume="free")
     lora_rank: int = flag(0, "train adapters of this rank, such as 16; 0 trains all", at_least=0)
     recompute: bool = flag(
@@ -127,6 +135,16 @@ class TrainSettings(Settings):
 
 
 S = TypeVar("S")
+OWN = "settings"
+GROUPS = {  # of --help, in order
+    "inputs and outputs": "model data prompt columns out resume",
+    "reward": "reward reward_weights reward_tokenizer reward_timeout judge_question",
+    "training": "steps epochs batch_size lr lora_rank",
+    OWN: "",  # all that the others don't name
+    "staying near the starting model": "kl_coef kl_target kl_horizon ptx_data ptx_coef guard",
+    "evaluation and logs": "eval_data eval_fraction eval_every save_every log_to",
+    "speed and memory": "device precision compile micro_batch_tokens recompute shard_optimizer",
+}
 
 
 def option(name: str) -> str:
@@ -143,6 +161,8 @@ def parse(settings: type[S], argv: Sequence[str] | None, about: str | None, prog
         argument_default=argparse.SUPPRESS,  # defaults stay in the dataclass
         allow_abbrev=False,
     )
+    groups = {title: parser.add_argument_group(title) for title in GROUPS}
+    titles = {name: title for title, names in GROUPS.items() for name in names.split()}
     hints = get_type_hints(settings)
     for spec in fields(settings):  # type: ignore[arg-type]
         default = spec.default if spec.default_factory is MISSING else spec.default_factory()
@@ -151,7 +171,7 @@ def parse(settings: type[S], argv: Sequence[str] | None, about: str | None, prog
             help += " (required)"
         elif default not in (None, []):
             help += f" (default: {' '.join(default) if isinstance(default, list) else default})"
-        parser.add_argument(
+        groups[titles.get(spec.name, OWN)].add_argument(
             option(spec.name),
             required=default is REQUIRED,
             help=help.replace("%", "%%"),

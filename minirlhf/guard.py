@@ -12,7 +12,6 @@ from random import Random
 from statistics import fmean, median
 
 from minirlhf.batch import Row
-from minirlhf.console import say
 from minirlhf.rollout import Rollout, repetition
 
 PATIENCE = 5  # steps in a row that make a sign lasting
@@ -103,12 +102,14 @@ class LengthWatch:
     told: float  # the median length at the start, or when it last spoke
     streak: int = 0
 
-    def watch(self, rollout: Rollout) -> None:
+    def watch(self, rollout: Rollout) -> str | None:
+        """What to tell the user, if anything."""
         length = median(map(len, rollout.responses))
         self.streak = self.streak + 1 if length <= self.told / 2 else 0
-        if self.streak == 2:
-            say(
-                f"The median response length has halved, from {self.told:g} tokens to {length:g}. "
-                "If you don't want that, a --length-bonus such as 0.1 holds it."
-            )
-            self.told, self.streak = length, 0
+        if self.streak < 2:
+            return None
+        before, self.told, self.streak = self.told, length, 0
+        return (
+            f"The median response length has halved, from {before:g} tokens to {length:g}. "
+            "If you don't want that, a --length-bonus such as 0.1 holds it."
+        )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -86,7 +87,10 @@ def data_file(name: str | Path) -> Path:
 @cache
 def _download(repo: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():  # the hub's bars have no plain form
+        disable_progress_bars()
     with _hub_errors(f"{repo} is not a folder here, and could not be downloaded"):
         return Path(snapshot_download(repo, allow_patterns=list(patterns)))
 

@@ -12,7 +12,7 @@ from minirlhf.chat import plain_text
 from minirlhf.console import Stop, print_side_by_side, say
 from minirlhf.data.dataset import HELD_OUT_PROMPTS, Data
 from minirlhf.data.encode import Query
-from minirlhf.guard import Guard, LengthWatch
+from minirlhf.guard import PATIENCE, Guard, LengthWatch
 from minirlhf.model import Transformer
 from minirlhf.pretrained import load_model
 from minirlhf.rollout import Rollout
@@ -51,9 +51,14 @@ class Monitor:
         self.latest: dict[str, dict[str, Any]] = {}  # each model's last evaluation
 
     def after_step(self, rollout: Rollout) -> None:
-        self.lengths.watch(rollout)
-        if (signs := self.guard.watch(rollout)) and self.guarding:
-            self._stop(signs)
+        if halved := self.lengths.watch(rollout):
+            say(halved)
+            self.run.note("shorter", halved)
+        if signs := self.guard.watch(rollout):
+            if self.guarding:
+                self._stop(signs)
+            elif max(self.guard.streaks.values()) == PATIENCE:
+                self.run.note("collapsed", " ".join(f"{s}: {why}." for s, why in signs.items()))
         if self.run.time_to_evaluate:
             if not self.latest:
                 self._evaluate("start")
@@ -112,6 +117,7 @@ class Monitor:
             if self.unsaved == "start":  # from its file, since the reference may be held in bf16
                 model = load_model(model.origin, compact=True)
             self.run.export("best", model, self.tokenizer)
+            self.run.note("best", f"best/ holds {self.best}.")
         self.unsaved = ""
 
     def _export_ema(self) -> None:
@@ -127,6 +133,7 @@ class Monitor:
                 self._evaluate("ema")
             self._export_best()
         self._export_ema()
+        self.run.note("stopped", " ".join(f"{sign}: {why}." for sign, why in signs.items()))
         distributed.gather(None)
         lines = [
             f"Stopped at step {self.run.step}: the policy has collapsed, so no model/ is saved."

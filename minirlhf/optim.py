@@ -114,7 +114,6 @@ class Optimizer:
             # DDP regroups its buckets after one pass, which changes the order of its sums. Get
             # that over with, so that the first step after resuming rounds like any other.
             self._forward(self._nothing).backward()
-            self.adam.zero_grad()
 
     def accumulate(self, loss: Loss, rows: Sequence[Row]) -> None:
         """Add another loss, on other rows, to the next update."""
@@ -138,7 +137,8 @@ class Optimizer:
             )
         lr = self.adam.param_groups[0]["lr"] = self.peak_lr * schedule(step, self.steps)
         self.adam.step()
-        self.adam.zero_grad()
+        # DDP's buckets stay anyway, and gradients that are views of them take no more memory.
+        self.adam.zero_grad(set_to_none=distributed.world_size() == 1)
         return metrics | {"lr": lr, "grad_norm": norm}
 
     def _backward(
@@ -171,4 +171,6 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.models.load_state_dict(state["models"])
-        self.adam.load_state_dict(copy.deepcopy(state["adam"]))  # it would keep the mapped file
+        self.adam.load_state_dict(state["adam"])
+        for moments in getattr(self.adam, "optim", self.adam).state.values():
+            moments.update(copy.deepcopy(moments))  # they would keep the mapped file

@@ -1,7 +1,8 @@
 """Load a Hugging Face model into our transformer, and export ours as a Hugging Face folder."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from minirlhf import hub, lora
-from minirlhf.console import UserError
+from minirlhf.console import UserError, progress
 from minirlhf.families import family_of, read_config
 from minirlhf.model import ModelConfig, Transformer
 from minirlhf.t5 import T5, T5Tokenizer
@@ -107,7 +108,7 @@ def load_model(name: str | Path, head: Head = "language", compact: bool = False)
         Path(name).expanduser().resolve() if Path(name).expanduser().is_dir() else name
     )
     matrices = {linear.weight for linear in model.linears().values()}
-    for path, weight in model.named_parameters():
+    for path, weight in _with_progress(model.named_parameters(), "Loading"):
         if path == "score.weight" and head == "new score" and len(labels(config)) != 1:
             stored.places.pop(path, None)
             weight.zero_()
@@ -153,16 +154,38 @@ def save_model(model: Transformer, tokenizer: Tokenizer, folder: str | Path) -> 
 
 def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
     """Their weights one at a time, so that no second copy of the model is ever whole."""
-    config, adapted = model.config, lora.adapters(model)
-    stored = StoredWeights(model.origin, family_of(config.source)) if adapted else None
-    for path, weight in (*model.named_parameters(), *model.named_buffers()):
+    config, adapted, stored = model.config, lora.adapters(model), None
+    if any(layer.weight.dtype != torch.float32 for layer in adapted.values()):
+        with suppress(UserError):
+            stored = StoredWeights(model.origin, family_of(config.source))
+    everything = (*model.named_parameters(), *model.named_buffers())
+    for path, weight in _with_progress(everything, "Saving"):
         module, _, kind = path.rpartition(".")
-        if stored and module in adapted and kind == "weight":
-            # The base comes from its file again, since ours may have been rounded to bf16.
-            for key, change in their_pieces(config, path, adapted[module].change()).items():
-                yield key, stored.take(key).float() + as_stored(change).cpu()
-        elif kind in ("weight", "bias"):
-            if module == "embed" and vocab_size > len(weight):
-                weight = torch.nn.functional.pad(weight, (0, 0, 0, vocab_size - len(weight)))
-            for key, piece in their_pieces(config, path, weight).items():
-                yield key, as_stored(piece).float()
+        if kind not in ("weight", "bias"):
+            continue
+        if module == "embed" and vocab_size > len(weight):
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, vocab_size - len(weight)))
+        merging = module in adapted and kind == "weight"
+        changes = their_pieces(config, path, adapted[module].change()) if merging else {}
+        for key, piece in their_pieces(config, path, weight).items():
+            held = as_stored(piece).cpu()
+            if merging:
+                yield key, _unrounded(held, stored, key).float() + as_stored(changes[key]).cpu()
+            else:
+                yield key, held.float()
+
+
+def _unrounded(held: Tensor, stored: StoredWeights | None, key: str) -> Tensor:
+    """A frozen matrix as it was before it was rounded to bf16, if its file is still the same."""
+    with suppress(UserError):
+        if stored and torch.equal((original := stored.take(key)).to(held.dtype), held):
+            return original
+    return held
+
+
+def _with_progress(named: Iterable[tuple[str, Tensor]], job: str) -> Iterator[tuple[str, Tensor]]:
+    weights = dict(named)
+    with progress(len(weights), "tensor", name=job) as bar:
+        for item in weights.items():
+            yield item
+            bar.update()

@@ -26,8 +26,9 @@ from minirlhf.optim import Optimizer
 from minirlhf.pretrained import save_model
 from minirlhf.runtime import Runtime
 from minirlhf.tokenizer import Tokenizer
+from minirlhf.trackers import TRACKERS, Tracker
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "events.jsonl")
 CONTENTS = ("config.json", "model", "adapter", "ema", "best", "checkpoint", *LOGS)
 SHOWN = ("loss", "accuracy", "reward", "kl")  # on the progress bar
 SAVE_SECONDS = 300
@@ -48,6 +49,7 @@ class Run:
         self._lock = FileLock(self.folder / ".lock", timeout=0)
         self._saved: dict[str, Any] = {}
         self._line: dict[str, Any] = {}
+        self._tracker: Tracker = (TRACKERS[cfg.log_to] if cfg.log_to and self.writes else Tracker)()
         self._signal = 0
         self._handlers: dict[int, Any] = {}
 
@@ -68,6 +70,7 @@ class Run:
             signal.signal(number, handler)
         with suppress(UserError):
             self._write_line()
+        self._tracker.close()
         if self._lock.is_locked:
             self._lock.release()
             if not (self.folder / "config.json").exists():  # it never began: leave nothing
@@ -103,6 +106,7 @@ class Run:
             for name in LOGS:  # steps after the checkpoint will be run, and logged, again
                 with (self.folder / name).open("ab") as file:
                     file.truncate(min(file.tell(), self._saved.get("logs", {}).get(name, 0)))
+            self._tracker.open(self.folder, self._description, self.step)
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1."""
@@ -156,6 +160,10 @@ class Run:
         except OSError as error:
             raise UserError(f"{self.folder / log}: {error}. Mend that, then --resume.") from None
 
+    def note(self, kind: str, text: str) -> None:
+        """Keep something that the user was told, for the report."""
+        self.append("events.jsonl", [{"step": self.step, "kind": kind, "text": text}])
+
     def export(self, name: str, model: Transformer, tokenizer: Tokenizer) -> None:
         """Write a model into the run folder, as a Hugging Face folder."""
         if self.writes:
@@ -172,6 +180,7 @@ class Run:
             self.append(
                 "metrics.jsonl", [{k: v if math.isfinite(v) else None for k, v in line.items()}]
             )
+            self._tracker.log(line.pop("step"), line)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._signal == number == signal.SIGINT and distributed.world_size() == 1:

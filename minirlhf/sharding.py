@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -18,9 +19,25 @@ class ShardedAdamW(ZeroRedundancyOptimizer):
         self.mine = [numbers[weight] for weight in self.optim.param_groups[0]["params"]]
 
     def state_dict(self) -> dict[str, Any]:
-        """Every process must call it, and the first gets the result."""
-        self.consolidate_state_dict(to=0)
-        return super().state_dict() if distributed.rank() == 0 else {}
+        """Every process must call it, and the first gets the result.
+
+        The pieces go one by one through the CPU: consolidate_state_dict takes minutes for a billion
+        weights, and puts whole shards on every GPU.
+        """
+        local, state = self.optim.state_dict(), {}
+        for owner, numbers in enumerate(distributed.gather(self.mine)):
+            for here, number in enumerate(numbers):
+                piece: list[Any] = [None]
+                if owner == distributed.rank():
+                    piece = [{name: value.cpu() for name, value in local["state"][here].items()}]
+                    if owner:
+                        dist.send_object_list(piece, dst=0)
+                if distributed.rank() == 0:
+                    if owner:
+                        dist.recv_object_list(piece, src=owner)
+                    state[number] = piece[0]
+        group = local["param_groups"][0] | {"params": sorted(state)}
+        return {"state": state, "param_groups": [group]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Straight into the local optimiser, which puts step counts where fused kernels need them.

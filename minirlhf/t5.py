@@ -26,7 +26,7 @@ from minirlhf.chat import Prompt
 from minirlhf.cuda import integers
 from minirlhf.model import Block, Linear, ModelConfig, Transformer, embedding, norm
 from minirlhf.regions import region
-from minirlhf.tokenizer import Tokenizer
+from minirlhf.tokenizer import ESCAPE, Tokenizer
 
 # (layer, q, k, v) and (layer, q) -> [tokens, heads, head_dim]
 SelfAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -88,17 +88,17 @@ class T5(Transformer):
         """`read` may name response tokens, and each prompt's last, which stands for the start."""
         layout = batch.attention.layout
         rows = [Row([0], [[0] * n for n in responses]) for _, *responses in layout]
-        inner = pack(rows, self.device)
+        positions, attention = self.lay_out(rows)
         # For each of the caller's tokens, its place in the decoder's batch.
         steps = np.concatenate([[1] + [0] * (p - 1) + [1] * sum(rest) for p, *rest in layout])
         places = integers(steps.cumsum() - 1, self.device)
         ids = batch.ids[integers(np.flatnonzero(steps), self.device)]
-        ids = ids.masked_fill(inner.positions == 0, self.start_id)
+        ids = ids.masked_fill(positions == 0, self.start_id)
 
         lengths = [prompt for prompt, *_ in layout]
         in_prompt = np.concatenate([[1] * p + [0] * sum(rest) for p, *rest in layout])
         encoded = self.encode(batch.ids[integers(np.flatnonzero(in_prompt), self.device)], lengths)
-        masks = self.biases(inner.attention, causal=True)
+        masks = self.biases(attention, causal=True)
 
         def cross(layer: int, q: Tensor) -> Tensor:
             memory = self.blocks[layer].memory(encoded).split(lengths)  # type: ignore[operator]
@@ -110,13 +110,13 @@ class T5(Transformer):
             return torch.cat(mixed)
 
         def own(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return inner.attention.by_span(biased, q, k, v, masks)
+            return attention.by_span(biased, q, k, v, masks)
 
         return self.decode(ids, own, cross).index_select(0, places[read])
 
     def encode(self, ids: Tensor, lengths: list[int]) -> Tensor:
         """The states of prompts that lie end to end, [tokens, width]."""
-        attention = pack([Row([0] * n) for n in lengths], self.device).attention
+        _, attention = self.lay_out([Row([0] * n) for n in lengths])
         masks = self.biases(attention, causal=False)
 
         def layer_of(layer: int, block: Block, x: Tensor) -> Tensor:
@@ -132,6 +132,11 @@ class T5(Transformer):
 
         x = self.through(self.blocks, layer_of, self.embed(ids))
         return self.final_norm(x) * self.output_scale
+
+    def lay_out(self, rows: list[Row]) -> tuple[Tensor, PackedAttention]:
+        """Positions, and spans that are short on any device, since their scores are all kept."""
+        batch = pack(rows, self.device)
+        return batch.positions, PackedAttention(batch.attention.layout, batch.positions, limit=128)
 
     def biases(self, attention: PackedAttention, causal: bool) -> list[Tensor]:
         """For each span, [1, heads, queries, keys] to add to its scores, in every layer."""
@@ -213,6 +218,10 @@ class T5Tokenizer(Tokenizer):
     @cached_property
     def continuing(self) -> tokenizers.Tokenizer:
         return self.opening
+
+    def escape(self, text: str) -> str:
+        """T5's vocabulary spells special tokens as ordinary pieces too, so they must be parted."""
+        return super().escape(text).replace(ESCAPE, " ")
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         closing = self.files.tokenizer.encode("").ids[len(self.leading) :]

@@ -63,11 +63,11 @@ def test_a_sign_must_last_and_the_best_must_be_within_budget():
     assert not guard.healthy(rollout(text(999, 15), kl=10))
 
 
-def test_halving_is_told_once(capsys):
+def test_halving_is_told_once():
     watch = LengthWatch(16)
-    for length in (15, 11, 7, 7, 7, 6, 6):
-        watch.watch(rollout(text(999, length)))
-    assert capsys.readouterr().err.count("halved, from 16 tokens to 8") == 1
+    told = [watch.watch(rollout(text(999, length))) for length in (15, 11, 7, 7, 7, 6, 6)]
+    (message,) = filter(None, told)
+    assert "halved, from 16 tokens to 8" in message
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ def test_a_real_t5_matches_transformers_and_so_does_its_export(name, tmp_path):
     model, tokenizer = load_model(name), load_tokenizer(name)
     save_model(model, tokenizer, tmp_path)
     text = f"translate English to German: {PROMPT}{RESPONSE}"
+    assert tokenizer.responses([""], ["use </s> here"], scored=True)[0].count(tokenizer.eos) == 1
     greedy = Sampling(40, tokenizer.stop_ids, temperature=0)
     (row,) = generate(model, tokenizer.prompts([text]), greedy, torch.zeros(1, 1, 40))
     batch = pack([row])

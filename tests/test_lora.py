@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -77,6 +78,18 @@ def test_the_base_is_held_once_in_bf16_and_the_reference_stays_put(tiny):
 def test_merging_does_not_round_the_base(tiny, pairs, tmp_path):
     train("sft", model=tiny, data=pairs, out=tmp_path, lora_rank=2, lr=0, precision="bf16")
     assert_close(weights(tmp_path / "model"), weights(tiny), atol=0, rtol=0)
+
+
+def test_merging_survives_a_base_that_was_replaced_or_removed(tmp_path):
+    base = stored_model("gpt2", tmp_path / "base")
+    model, tokenizer, before = adapted(base, "bf16"), load_tokenizer(base), weights(base)
+    save_model(load_model(base).initialize(seed=5), tokenizer, tmp_path / "other")
+    (tmp_path / "other/model.safetensors").replace(base / "model.safetensors")
+    save_model(model, tokenizer, tmp_path / "a")
+    shutil.rmtree(base)
+    save_model(model, tokenizer, tmp_path / "b")
+    for name in "ab":
+        assert_close(weights(tmp_path / name), before, atol=0, rtol=0.01)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from minirlhf import __version__
+from minirlhf.errors import clear_errors
 
 TRAINERS = {
     "sft": "fine-tune on responses or plain text",
@@ -18,6 +19,7 @@ TOOLS = {
     "score": "score responses, or measure a reward's accuracy on pairs",
     "init": "make a new tokenizer and an untrained model",
     "serve": "serve a reward over HTTP",
+    "report": "draw runs' curves and samples on one HTML page",
     "exact": "write the task whose optimum is known, or check a model against it",
 }
 
@@ -31,11 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=about)
     name = parser.parse_args(words[:1]).command
 
-    from minirlhf.launch import clear_errors, launch
-
     if name in TRAINERS:
         script = importlib.import_module(f"train_{name}")
-        launch(script.Config, script.train, words[1:], f"minirlhf {name}")
+        script.launch(script.Config, script.train, words[1:], f"minirlhf {name}")
     else:
         with clear_errors():
             importlib.import_module(f"minirlhf.commands.{name}").main(words[1:])

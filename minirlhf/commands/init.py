@@ -3,16 +3,28 @@
 minirlhf init --data sequences.txt --out models/new --layers 4 --width 128
 """
 
-import argparse
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from minirlhf.console import UserError, say
 from minirlhf.data.files import read_rows
+from minirlhf.flags import REQUIRED, Flags, flag, parse
 from minirlhf.scratch import make_empty_folder, train_tokenizer, write_new_model
 
-SIZES = {"vocab_size": 4096, "layers": 4, "width": 128, "heads": 4, "context": 512}
+
+@dataclass(kw_only=True)
+class Config(Flags):
+    data: list[str] = flag(REQUIRED, "files to learn tokens from")
+    out: Path = flag(REQUIRED, "a new folder")
+    words: bool = flag(False, "whole words as tokens, and not BPE")
+    vocab_size: int = flag(4096, "the most tokens to learn", above=0)
+    layers: int = flag(4, "blocks", above=0)
+    width: int = flag(128, "of the hidden state; a multiple of --heads", above=0)
+    heads: int = flag(4, "of attention", above=0)
+    context: int = flag(512, "the most tokens that the model can read", above=0)
+    seed: int = flag(0, "fixes the weights", at_least=0)
 
 
 def texts(value: Any) -> Iterator[str]:
@@ -25,26 +37,14 @@ def texts(value: Any) -> Iterator[str]:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "minirlhf init", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--data", nargs="+", required=True, metavar="FILE", help="to learn tokens from"
-    )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--words", action="store_true", help="whole words as tokens, and not BPE")
-    for name, size in (SIZES | {"seed": 0}).items():
-        option = "--" + name.replace("_", "-")
-        parser.add_argument(option, type=int, default=size, metavar="N", help=f"(default: {size})")
-    sizes = vars(parser.parse_args(argv))
-    data, out, words, seed = (sizes.pop(key) for key in ("data", "out", "words", "seed"))
-    if min(sizes.values()) < 1 or sizes["width"] % sizes["heads"]:
-        raise UserError("sizes must be above 0, and --width a multiple of --heads")
-
-    corpus = [text for file in data for _, row in read_rows(file) for text in texts(row)]
+    cfg = parse(Config, argv, __doc__, "minirlhf init")
+    if cfg.width % cfg.heads:
+        raise UserError("--width must be a multiple of --heads")
+    corpus = [text for file in cfg.data for _, row in read_rows(file) for text in texts(row)]
     if not any(map(str.strip, corpus)):
-        raise UserError(f"{', '.join(data)} holds no text")
-    make_empty_folder(out)
-    tokenizer = train_tokenizer(corpus, sizes.pop("vocab_size"), words)
-    write_new_model(out, tokenizer, **sizes, seed=seed)
-    say(f"{out} is a model of {tokenizer.get_vocab_size():,} tokens. `minirlhf sft` trains it.")
+        raise UserError(f"{', '.join(cfg.data)} holds no text")
+    make_empty_folder(cfg.out)
+    tokenizer = train_tokenizer(corpus, cfg.vocab_size, cfg.words)
+    sizes = {name: getattr(cfg, name) for name in ("layers", "width", "heads", "context")}
+    write_new_model(cfg.out, tokenizer, **sizes, seed=cfg.seed)
+    say(f"{cfg.out} is a model of {tokenizer.get_vocab_size():,} tokens. `minirlhf sft` trains it.")

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 import re
 import zlib
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from minirlhf import hub
-from minirlhf.console import UserError
+from minirlhf.console import UserError, progress
+from minirlhf.errors import import_extra
 
 Rows = Iterator[tuple[int, Any]]
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
@@ -45,15 +47,26 @@ def read_rows(name: str, whole_text: bool = False) -> Iterator[tuple[str, dict[s
 
 
 def _text(path: Path, kind: str, whole_text: bool) -> Rows:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as file:
-        if kind == ".txt":
-            lines = [file.read()] if whole_text else (line.rstrip("\n") for line in file)
-            yield from ((n, {"text": text}) for n, text in enumerate(lines, 1) if text.strip())
-            return
-        first = next(((n, text) for n, text in enumerate(file, 1) if text.strip(" \t\n,;")), None)
-        if first:
-            yield from (_table if kind in (".csv", ".tsv") else _json)(file, *first)
+    with (
+        path.open("rb") as raw,
+        gzip.open(raw) if path.suffix.lower() == ".gz" else raw as unzipped,
+        io.TextIOWrapper(unzipped, encoding="utf-8-sig") as file,
+        progress(path.stat().st_size, "B", name=path.name) as bar,
+    ):
+        for number, row in enumerate(_parse(file, kind, whole_text)):
+            if number % 64 == 0:
+                bar.update(raw.tell() - bar.n)
+            yield row
+
+
+def _parse(file: IO[str], kind: str, whole_text: bool) -> Rows:
+    if kind == ".txt":
+        lines = [file.read()] if whole_text else (line.rstrip("\n") for line in file)
+        yield from ((n, {"text": text}) for n, text in enumerate(lines, 1) if text.strip())
+        return
+    first = next(((n, text) for n, text in enumerate(file, 1) if text.strip(" \t\n,;")), None)
+    if first:
+        yield from (_table if kind in (".csv", ".tsv") else _json)(file, *first)
 
 
 def _json(file: IO[str], start: int, first: str) -> Rows:
@@ -121,9 +134,6 @@ def _cell(text: str, line: int) -> Any:
 
 
 def _parquet(path: Path) -> Rows:
-    try:
-        from pyarrow.parquet import ParquetFile
-    except ImportError:
-        raise UserError("Parquet files need pyarrow: pip install pyarrow") from None
-    batches = ParquetFile(path).iter_batches(batch_size=1024)
+    parquet = import_extra("pyarrow.parquet", "parquet", f"{path.name}, a Parquet file,")
+    batches = parquet.ParquetFile(path).iter_batches(batch_size=1024)
     return enumerate((row for batch in batches for row in batch.to_pylist()), 1)

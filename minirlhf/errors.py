@@ -1,0 +1,58 @@
+"""From a command's errors to one message and an exit status."""
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from minirlhf.console import Stop, UserError, printable
+
+
+def import_extra(module: str, extra: str, use: str) -> Any:
+    """A module that only some need, and that `pip install minirlhf[extra]` would have brought."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"{use} needs the extra minirlhf[{extra}]: pip install {package}") from None
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    """End with one message for what is not a bug. Bugs keep their tracebacks."""
+    try:
+        yield
+    except Stop as stop:
+        _leave(f"error: {stop}" if stop.status == 2 else str(stop), stop.status)
+    except KeyboardInterrupt:
+        _leave("Interrupted.", 130)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (MemoryError, RuntimeError) as error:
+        text = str(error)
+        if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+            mends = "Lower --micro-batch-tokens or, to train, try --recompute and --lora-rank 16."
+            _leave(f"error: out of memory. {mends}", 2)
+        if _one_of_several() and "by peer" in text:
+            _leave("error: another process of this run has failed: see its message.", 1)
+        raise
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # If all have the same error, the first process tells it and torchrun ends the rest now.
+        time.sleep(3)
+        message = f"rank {os.environ.get('RANK')}: {message}"
+    print(printable(message), file=sys.stderr, flush=True)
+    if _one_of_several():
+        sys.stdout.flush()
+        os._exit(status)  # an orderly exit would wait on collectives that can't finish
+    sys.exit(status)
+
+
+def _one_of_several() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"

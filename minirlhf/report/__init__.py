@@ -1,0 +1,1 @@
+"""Runs on one self-contained HTML page. It needs matplotlib, and not torch."""

@@ -1,0 +1,99 @@
+"""The manual's commands and code run, and its links and flags exist.
+
+Tiny models stand in for the hub's, as folders of the same names.
+"""
+
+import importlib
+import inspect
+import re
+import shlex
+import shutil
+from dataclasses import fields
+
+import pytest
+from helpers import ROOT, read_jsonl, reward_model, train, write_jsonl
+
+from minirlhf.commands import TRAINERS, main
+from minirlhf.flags import option, parse
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+@pytest.fixture
+def desk(tiny, pairs, tmp_path, monkeypatch):
+    """A working folder with everything that the manual's examples name."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("distilbert/distilgpt2", "A", "B", "M"):
+        shutil.copytree(tiny, name)
+    reward_model(tiny, tmp_path / "R")
+    rows = read_jsonl(pairs)
+    for name in ("pairs", "answers", "prompts", "questions"):
+        write_jsonl(tmp_path / f"{name}.jsonl", rows)
+    write_jsonl(tmp_path / "responses.jsonl", [{"prompt": "a", "response": "b"}])
+    (tmp_path / "sequences.txt").write_text("ACGT TGCA\n" * 9)
+    return tmp_path
+
+
+def run_command(words, desk):
+    if words[0] == "torchrun":  # test_distributed.py launches it; here the trainer's flags count
+        at = next(n for n, word in enumerate(words) if word.startswith("train_"))
+        parse(importlib.import_module(words[at][:-3]).Config, words[at + 1 :], None, None)
+    elif words[:2] == ["minirlhf", "serve"]:  # test_remote.py starts it
+        parse(importlib.import_module("minirlhf.commands.serve").Config, words[2:], None, None)
+    elif words[0] == "minirlhf":
+        if words[1] == "report":
+            pytest.importorskip("matplotlib")
+            for run in (desk / word for word in words[2:] if not (desk / word).exists()):
+                train("ppo", model="M", data="prompts.jsonl", out=run)
+        main(words[1:] + ["--steps", "2"] * (words[1] in TRAINERS))
+
+
+@each_page
+def test_commands_and_code_run(page, desk):
+    for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.S | re.M):
+        if language == "python":
+            if "transformers" in code:
+                pytest.importorskip("transformers")
+            exec(compile(code, page.name, "exec"), {"__name__": "sample"})
+            continue
+        for line in code.replace("\\\n", "").splitlines():
+            if words := shlex.split(line, comments=True):
+                run_command(words, desk)
+
+
+@each_page
+def test_links_lead_where_they_say(page):
+    for text, target in re.findall(r"\[([^\[\]]*)\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        file, _, anchor = target.partition("#")
+        path = page.parent / file if file else page
+        assert path.exists(), target
+        if anchor and path.suffix == ".py":
+            lines = path.read_text().splitlines()
+            defines = re.compile(rf"(def|class) {text.strip('`')}\b").match
+            assert [anchor] == [f"L{n}" for n, line in enumerate(lines, 1) if defines(line)], target
+        elif anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], target
+
+
+def test_the_listed_functions_have_those_arguments():
+    text, checked = (ROOT / "docs/reference.md").read_text(), 0
+    for module, table in re.findall(r"\| `(minirlhf\.\w+)` \| Gives \|\n(.*?)\n\n", text, re.S):
+        cells = " ".join(line.split("|")[1] for line in table.splitlines())
+        for name, arguments in re.findall(r"`(\w+)\((.*?)\)`", cells):
+            real = inspect.signature(getattr(importlib.import_module(module), name)).parameters
+            assert ", ".join(real).startswith(arguments), name
+            checked += 1
+    assert checked > 15
+
+
+def test_every_flag_that_is_named_exists():
+    modules = [f"train_{name}" for name in TRAINERS]
+    modules += [f"minirlhf.commands.{name}" for name in ("sample", "score", "serve", "init")]
+    specs = [spec for name in modules for spec in fields(importlib.import_module(name).Config)]
+    known = {option(prefix + spec.name) for spec in specs for prefix in ("", "no_")}
+    known |= {"--help", "--check", "--t5"}
+    for page in PAGES:
+        if page.stem != "performance":  # which has the benchmark's flags
+            assert set(re.findall(r"`(--[a-z][\w-]*)", page.read_text())) <= known, page
