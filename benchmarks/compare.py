@@ -46,6 +46,7 @@ class Config:
     repeats: int = flag(3, "runs of each side")
     precision: Literal["fp32", "bf16"] | None = flag(None, "(default: bf16 if in hardware)")
     compile: bool | None = flag(None, "our side (default: as a run of this length would)")
+    profile: bool = flag(True, "one more of our steps, for its FLOP and where its time goes")
     micro_batch_tokens: int = flag(0, "ours (default: the trainers')")
     peer_micro_batch: list[int] = flag([], "rows to try (default: 1, 2, 4...; on a GPU, all)")
     releases: list[str] = flag([".trl-1.12", ""], "folders that hold TRL; '' is the installed one")
@@ -111,7 +112,8 @@ def compare(cfg: Config, run: Runner, key: list[Any], work: Work, rate: float) -
     mine = replace(work, micro_batch=cfg.micro_batch_tokens, compile=cfg.compile)
     pairs = [
         (
-            "ours" in cfg.sides and run([*key, repeat], "ours", mine),
+            "ours" in cfg.sides
+            and run([*key, repeat], "ours", replace(mine, profile=cfg.profile and not repeat)),
             peer and run([*key, repeat], "peer", *peer),
         )
         for repeat in range(cfg.repeats)
@@ -129,7 +131,7 @@ def compare(cfg: Config, run: Runner, key: list[Any], work: Work, rate: float) -
         f"{seconds[1] / seconds[0]:.2f}x",
         f"{peak[0] / 1e9:.1f} / {peak[1] / 1e9:.1f} = {peak[0] / peak[1]:.2f}",
         f"{first[0]:.0f} / {first[1]:.0f}",
-        f"{ours.get('flop', 0) / seconds[0] / rate:.0%}",
+        f"{ours['flop'] / seconds[0] / rate:.0%}" if "flop" in ours else "",
         f"{theirs.get('version')}, {theirs.get('micro_batch')}",
     ]
 

@@ -1,4 +1,4 @@
-"""minirlhf's side: the real scripts, timed between their steps. One more step is profiled."""
+"""minirlhf's side: the real scripts, timed between their steps. One more may be profiled."""
 
 import importlib
 import json
@@ -17,7 +17,7 @@ from minirlhf.run import Run
 from minirlhf.runtime import Runtime, generator
 from minirlhf.sampler import Sampling
 
-PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
+PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::mkldnn_linear")
 
 
 def timed(work: Work, steps: Iterable[int]) -> Iterator[int]:
@@ -31,6 +31,9 @@ def timed(work: Work, steps: Iterable[int]) -> Iterator[int]:
             raise SystemExit
         yield step
         clock.tick()
+        if step == work.steps and not work.profile:
+            clock.report()
+            raise SystemExit
 
 
 def summary(profiler: profile, device: str) -> dict[str, object]:
@@ -42,6 +45,7 @@ def summary(profiler: profile, device: str) -> dict[str, object]:
             flop += 2 * prod(first) * prod(second) // first[-1] * event.count
         kind = "matrix products" if event.key in PRODUCTS else event.key
         kind = "attention" if "attention" in kind or "attn" in kind else kind
+        kind = "compiled kernels" if "Compiled" in kind else kind
         if device == "cpu" or event.device_type.name == "CPU":  # kernels count under their callers
             spent = event.self_cpu_time_total if device == "cpu" else event.self_device_time_total
             times[kind] += spent

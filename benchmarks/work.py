@@ -29,6 +29,7 @@ class Work:
     precision: str
     micro_batch: int = 0  # the peer's in rows, and ours in tokens; 0 is our default
     compile: bool | None = None
+    profile: bool = False
 
     @classmethod
     def given(cls) -> "Work":

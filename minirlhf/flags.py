@@ -61,8 +61,11 @@ class Settings(Flags):
     precision: Literal["auto", "fp32", "bf16"] = flag(
         "auto", "of matrix products; auto takes bf16 if the hardware has it and it suits the model"
     )
-    micro_batch_tokens: int = flag(
-        2048, "tokens in one pass; changes only memory and time", above=0, on_resume="free"
+    micro_batch_tokens: int | None = flag(
+        None,
+        "in one pass; changes only memory and time (default: suits model and device)",
+        above=0,
+        on_resume="free",
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from minirlhf import losses
 from minirlhf.batch import Row, pack
 from minirlhf.console import UserError
-from minirlhf.model import Transformer
+from minirlhf.model import ModelConfig, Transformer
 
 BF16_TOLERANCE = 0.05  # nats per token, or units of score
 
@@ -38,6 +38,14 @@ def find_device(name: str) -> torch.device:
     if name.startswith("cuda"):
         torch.cuda.set_device(name)
     return torch.device(name)
+
+
+def micro_batch_tokens(config: ModelConfig, device: torch.device) -> int:
+    """Enough to keep the device busy. A token's activations are some 60 bytes x layers x width."""
+    memory, most = 4 * 10**9, 2048  # a CPU gains nothing from more
+    if device.type == "cuda":
+        memory, most = torch.cuda.get_device_properties(device).total_memory, 16384
+    return min(max(memory // (400 * config.layers * config.width), 512), most)
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -1,7 +1,8 @@
 """Functions of the logits, computed a chunk of tokens at a time.
 
 Logits are by far the largest tensor of a step: 1.6 GB for 16 x 512 tokens of GPT-2. So they are
-made for response tokens only, a chunk at a time, and made again in the backward pass.
+made for response tokens only, a chunk at a time, and unless they are few, made again in the
+backward pass.
 """
 
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from torch import Tensor
 from minirlhf import losses
 from minirlhf.batch import Batch
 from minirlhf.model import Transformer
+from minirlhf.products import linear
 from minirlhf.regions import region
 
 CPU_CHUNK, GPU_CHUNK = 2**23, 2**27  # logits in a chunk
+FEW = 2**26  # logits in all; to make these again would cost a tenth of a step
 
 _logprobs = region(losses.token_logprobs)
 
@@ -44,12 +47,6 @@ def map_logits(
     return _MapLogits.apply(function, hidden.to(matrix.dtype), matrix, *extras)
 
 
-def project(hidden: Tensor, matrix: Tensor) -> Tensor:
-    """[tokens, vocabulary] logits. A CPU is faster with the tall matrix on the left."""
-    hidden = hidden.to(matrix.dtype)
-    return (matrix @ hidden.T).T if matrix.is_cpu else hidden @ matrix.T
-
-
 def _chunks(matrix: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
     most = max(128, (CPU_CHUNK if matrix.is_cpu else GPU_CHUNK) // len(matrix))
     count = len(tensors[0]) // (most + 1) + 1  # of equal size: a small last one would be slow
@@ -63,18 +60,22 @@ class _MapLogits(torch.autograd.Function):
     def forward(
         ctx: Any, function: Callable[..., Tensor], hidden: Tensor, matrix: Tensor, *extras: Tensor
     ) -> Tensor:
-        ctx.function = function
-        ctx.save_for_backward(hidden, matrix, *extras)
-        chunks = _chunks(matrix, hidden, *extras)
-        return torch.cat([function(project(states, matrix), *rest) for states, *rest in chunks])
+        ctx.function, ctx.extras, results, kept = function, len(extras), [], []
+        keep = hidden.requires_grad and len(hidden) * len(matrix) <= FEW
+        for states, *rest in _chunks(matrix, hidden, *extras):
+            logits = linear(states, matrix)
+            results.append(function(logits, *rest))
+            kept += [logits] * keep
+        ctx.save_for_backward(hidden, matrix, *extras, *kept)
+        return torch.cat(results)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, matrix, *extras = ctx.saved_tensors
-        grad_hidden = []
-        grad_matrix = torch.zeros_like(matrix) if ctx.needs_input_grad[2] else None
+        hidden, matrix, *saved = ctx.saved_tensors
+        extras, kept = saved[: ctx.extras], saved[ctx.extras :]
+        grad_hidden, grad_matrix = [], None
         for grad_chunk, states, *rest in _chunks(matrix, grad, hidden, *extras):
-            logits = project(states, matrix).requires_grad_()
+            logits = (kept.pop(0).detach() if kept else linear(states, matrix)).requires_grad_()
             with torch.enable_grad():
                 (grad_logits,) = torch.autograd.grad(
                     ctx.function(logits, *rest), logits, grad_chunk
@@ -82,4 +83,6 @@ class _MapLogits(torch.autograd.Function):
             grad_hidden.append(grad_logits @ matrix)
             if grad_matrix is not None:
                 grad_matrix.addmm_(grad_logits.T, states)
+            elif ctx.needs_input_grad[2]:
+                grad_matrix = grad_logits.T @ states
         return None, torch.cat(grad_hidden), grad_matrix, *[None] * len(extras)

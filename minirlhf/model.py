@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minirlhf.batch import Batch
+from minirlhf.products import linear
 from minirlhf.regions import region
 
 # (q, k, v, causal, window) -> each token's mix of values, [tokens, heads, head_dim]
@@ -83,7 +84,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.dtype)
-        return F.linear(x.to(self.dtype), self.weight.to(x.device, self.dtype), bias)
+        return linear(x.to(self.dtype), self.weight.to(x.device, self.dtype), bias)
 
 
 def embedding(rows: int, width: int) -> nn.Embedding:
@@ -264,7 +265,7 @@ class Transformer(nn.Module):
         Its matrices are cast to `dtype` once, and not at every use. With `share`, what needs no
         cast is this model's own memory, so the copy holds only until the next update.
         """
-        matrices = {id(p) for linear in self.linears().values() for p in linear.parameters()}
+        matrices = {id(p) for layer in self.linears().values() for p in layer.parameters()}
         # Buffers never change, so they are always shared. Under LoRA that is nearly everything.
         replacements: dict[int, Any] = {id(x): x for x in (self.config, *self.buffers())}
         for p in self.parameters():

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from minirlhf import __version__, checkpoint, distributed, hub, lora, regions
@@ -91,8 +92,8 @@ class Run:
         self._eval_every = every if data.held_out else 0
         choices, device = self.runtime.choices, self.runtime.device
         tensors = (*optimizer.models.parameters(), *optimizer.models.buffers())
-        work = steps * data.step_tokens * sum(tensor.numel() for tensor in tensors)
-        wanted = choices.get("compile", regions.will_pay(work / distributed.world_size(), device))
+        work = data.step_tokens * sum(map(torch.numel, tensors)) / distributed.world_size()
+        wanted = choices.get("compile", regions.will_pay(steps, work, device))
         wanted = wanted if self.cfg.compile is None else self.cfg.compile
         choices["compile"] = regions.set_compiling(wanted, device)
 

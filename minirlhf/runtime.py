@@ -44,6 +44,11 @@ class Runtime:
         hardware.use_huge_pages()
         self.device = hardware.find_device(self.settings.device)
         self.choices: dict[str, Any] = {}  # what `auto` decided; a resumed run decides the same
+        self._fitting: list[int] = []  # for each model, the micro-batch that suits it
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.settings.micro_batch_tokens or min(self._fitting, default=2048)
 
     def load(self, name: str, head: Head = "language", role: str = "model") -> Transformer:
         """A model to train."""
@@ -65,6 +70,7 @@ class Runtime:
         return model
 
     def _move(self, model: Transformer, role: str, train_matrices: bool) -> None:
+        self._fitting.append(hardware.micro_batch_tokens(model.config, self.device))
         # The matrices follow once their type is known: in fp32 they may not fit on the device.
         matrices = {linear.weight for linear in model.linears().values()}
         for tensor in {*model.parameters(), *model.buffers()} - matrices:
@@ -93,7 +99,7 @@ class Runtime:
                 self.device,
                 index=[i for n in group for i in range(firsts[n], firsts[n + 1])],
             )
-            for group in fill(mine, costs, self.settings.micro_batch_tokens)
+            for group in fill(mine, costs, self.micro_batch_tokens)
         ]
 
     @torch.no_grad()
@@ -135,7 +141,7 @@ class Runtime:
         """Groups of like length, since a cache gives each of its rows room for the longest."""
         numbers = sorted(numbers, key=lambda n: -costs[n])
         while numbers:
-            limit = CACHED_PER_TRAINED_TOKEN * self.settings.micro_batch_tokens
+            limit = CACHED_PER_TRAINED_TOKEN * self.micro_batch_tokens
             count = max(1, limit // costs[numbers[0]])
             yield numbers[:count]
             numbers = numbers[count:]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from minirlhf.batch import Row, pack
 from minirlhf.cuda import Graphed, integers
-from minirlhf.logits import project
 from minirlhf.model import Transformer
+from minirlhf.products import linear
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def generate(
     live = torch.arange(len(uniform), device=device)  # the response in each row of the cache
     done = torch.zeros_like(live, dtype=torch.bool)
     for t in range(limit):
-        ids = draw(project(hidden, matrix), uniform[live, t], sampling)
+        ids = draw(linear(hidden.to(matrix.dtype), matrix), uniform[live, t], sampling)
         sampled[live, t] = ids.masked_fill(done, -1)
         done = done | (ids[:, None] == stop_ids).any(-1)
         if t == limit - 1 or ((not static or t % 16 == 15) and done.all()):

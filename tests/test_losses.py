@@ -42,7 +42,9 @@ def test_entropy_allows_impossible_tokens():
     assert losses.entropy(torch.tensor([1.0, 1.0, -math.inf])).item() == pytest.approx(math.log(2))
 
 
-def test_chunks_give_the_values_and_gradients_of_whole_logits(monkeypatch):
+@pytest.mark.parametrize("few", [0, logits.FEW], ids=["made again", "kept"])
+def test_chunks_give_the_values_and_gradients_of_whole_logits(few, monkeypatch):
+    monkeypatch.setattr(logits, "FEW", few)
     monkeypatch.setattr(logits, "CPU_CHUNK", 1)
     model, generator = random_model("llama3"), torch.manual_seed(0)
     hidden = torch.randn(300, 32, generator=generator).requires_grad_()

@@ -22,7 +22,7 @@ def run_rows(
 ) -> Tensor:
     """`function(batch, its rows' numbers)` over all the rows, in this process alone."""
     costs = [row.tokens for row in rows]
-    groups = fill(range(len(rows)), costs, runtime.settings.micro_batch_tokens)
+    groups = fill(range(len(rows)), costs, runtime.micro_batch_tokens)
     return torch.cat([function(pack([rows[n] for n in g], runtime.device), g) for g in groups])
 
 
@@ -74,7 +74,7 @@ class ModelScorer:
 
     def _as_trained(self, samples: Sequence[Sample]) -> Tensor:
         rows: list[Row] = []
-        limit = self.runtime.settings.micro_batch_tokens
+        limit = self.runtime.micro_batch_tokens
         for row in scored_rows(self.tokenizer, samples):
             if rows and rows[-1].prompt == row.prompt and rows[-1].tokens + row.tokens <= limit:
                 # The prompt is run once for both.
