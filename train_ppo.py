@@ -5,6 +5,7 @@
     torchrun --nproc-per-node 8 train_ppo.py ...
 
 It maximises E[score] - beta KL(policy || reference), the reference being the starting model.
+The loop is in `train`, below the flags, and docs/tour.md follows a batch through it.
 """
 
 from collections.abc import Sequence

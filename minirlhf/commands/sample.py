@@ -16,7 +16,8 @@ from minirlhf.chat import Prompt, plain_text
 from minirlhf.console import UserError, print_side_by_side, progress, say
 from minirlhf.data.dataset import report
 from minirlhf.data.encode import Query, encode_queries
-from minirlhf.data.records import ALIASES, KEYS, Record, read_records
+from minirlhf.data.fields import ALIASES, KEYS
+from minirlhf.data.records import Record, read_records
 from minirlhf.flags import REQUIRED, REWARD_HELP, RewardSettings, flag, parse
 from minirlhf.pretrained import load_tokenizer
 from minirlhf.rewards import Reward

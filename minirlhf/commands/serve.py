@@ -21,7 +21,7 @@ from typing import Any
 
 from minirlhf import __version__
 from minirlhf.console import UserError, say
-from minirlhf.data.records import BadField, Unusable, check_messages, check_text
+from minirlhf.data.fields import BadField, Unusable, check_messages, check_text
 from minirlhf.flags import RewardSettings, flag, parse
 from minirlhf.rewards import Reward, Sample
 from minirlhf.rewards.http import MAX_BODY, TOKEN_VARIABLE, read_token

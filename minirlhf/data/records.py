@@ -7,28 +7,20 @@ from typing import Any, Literal
 
 from minirlhf.chat import Messages, Prompt, shared_length
 from minirlhf.console import UserError
+from minirlhf.data.fields import (
+    PROMPT_KEYS,
+    BadField,
+    Fields,
+    Unusable,
+    check_messages,
+    check_text,
+    read_renames,
+)
 from minirlhf.data.files import read_rows
 
 # What the reader wants of each row. "any" is a pair if the row has one, and else a completion.
 Need = Literal["prompt", "completion", "pair", "any"]
 
-ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "developer": "system",
-    "observation": "tool",
-    **dict.fromkeys(["human", "prompter"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "bot"], "assistant"),
-}
-ALIASES = {
-    "response": "completion",
-    "output": "completion",
-    "preferred_output": "chosen",
-    "non_preferred_output": "rejected",
-    "conversations": "messages",
-    "conversation": "messages",
-    "context": "input",
-}
-PROMPT_KEYS = ("prompt", "messages", "instruction")
-KEYS = (*PROMPT_KEYS, "input", "system", "text", "completion", "chosen", "rejected")
 MARKER = "\n\nAssistant:"
 
 
@@ -49,19 +41,11 @@ class Record:
         return next((m["content"] for m in self.prompt if m["role"] == "user"), "")
 
 
-class BadField(Exception):
-    pass
-
-
-class Unusable(Exception):
-    """A well-formed row that can't be trained on. It is dropped and counted."""
-
-
 def read_records(
     files: Sequence[str], need: Need, columns: Sequence[str] = (), notes: Counter[str] | None = None
 ) -> Iterator[Record]:
     """`columns` are words like prompt=question. `notes` counts the rows that were dropped."""
-    renames = _renames(columns)
+    renames = read_renames(columns)
     for name in files:
         empty = True
         for where, row in read_rows(name, whole_text=need == "completion"):
@@ -81,7 +65,7 @@ def read_records(
 
 
 def to_record(row: dict[str, Any], need: Need, renames: dict[str, str] | None = None) -> Record:
-    fields = _Fields(row, renames or {})
+    fields = Fields(row, renames or {})
     pair = need == "pair" or (need == "any" and "rejected" in fields)
     keys = (
         ["chosen", "rejected"] if pair else [k for k in ("completion", "chosen") if k in fields][:1]
@@ -122,99 +106,7 @@ def to_record(row: dict[str, Any], need: Need, renames: dict[str, str] | None = 
     return Record(prompt, tuple(responses), tuple(finished), others)
 
 
-class _Fields:
-    """A row whose keys are found in any case, and under their other names."""
-
-    def __init__(self, row: dict[str, Any], renames: dict[str, str]) -> None:
-        self.row = row
-        lower: dict[str, str] = {}
-        for key in row:
-            if lower.setdefault(name := key.strip().lower(), key) != key and name in KEYS:
-                raise BadField(f'both "{lower[name]}" and "{key}" are here: keep one')
-        for ours, theirs in renames.items():
-            if theirs and theirs not in lower:
-                raise BadField(f"--columns {ours}={theirs}, but the keys are {', '.join(row)}")
-        rest = {k: key for k, key in lower.items() if k not in renames.values()}
-        if any(map(renames.get, PROMPT_KEYS)):  # the user has said where the prompt is
-            rest = {k: key for k, key in rest.items() if ALIASES.get(k, k) not in PROMPT_KEYS}
-        self.names = {ALIASES[k]: key for k, key in rest.items() if k in ALIASES} | rest
-        self.names = {ours: key for ours, key in self.names.items() if ours not in renames}
-        self.names |= {ours: lower[theirs] for ours, theirs in renames.items() if theirs}
-
-    def get(self, key: str) -> Any:
-        return self.row[self.names[key]] if key in self.names else None
-
-    def __contains__(self, key: str) -> bool:
-        return self.get(key) is not None
-
-    def missing(self, key: str) -> BadField:
-        if key in self.names:
-            return BadField(f'"{self.names[key]}" is null')
-        return BadField(
-            f'there is no "{key}" among the keys {", ".join(self.row)[:200]}. '
-            f"If it has another name, give --columns {key}=NAME"
-        )
-
-    def require(self, key: str) -> Any:
-        if key not in self:
-            raise self.missing(key)
-        return self.get(key)
-
-    def text(self, key: str) -> str:
-        return check_text(self.require(key), self.names[key])
-
-    def messages(self, key: str) -> Messages:
-        return check_messages(self.require(key), self.names[key])
-
-    def others(self, *used: str) -> dict[str, Any]:
-        taken = {self.names.get(key) for key in used}
-        return {key: value for key, value in self.row.items() if key not in taken}
-
-
-def _renames(columns: Sequence[str]) -> dict[str, str]:
-    renames = {}
-    for word in (word for words in columns for word in words.split(",")):
-        ours, equals, theirs = (part.strip().lower() for part in word.partition("="))
-        if ALIASES.get(ours, ours) not in KEYS or not equals:
-            raise UserError(f"--columns {word}: write KEY=NAME, KEY being one of {', '.join(KEYS)}")
-        renames[ALIASES.get(ours, ours)] = theirs
-    return renames
-
-
-def check_text(value: Any, key: str) -> str:
-    if not isinstance(value, str):
-        raise BadField(f'"{key}" must be text, not {repr(value)[:60]}')
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise BadField(f'"{key}" holds half of a surrogate pair, which is no character') from None
-    return value
-
-
-def check_messages(value: Any, key: str) -> Messages:
-    entries = [value] if isinstance(value, dict) else value
-    if not (isinstance(entries, list) and entries and all(isinstance(e, dict) for e in entries)):
-        raise BadField(f'"{key}" must be text or a list of messages, not {repr(value)[:60]}')
-    messages = []
-    for entry in entries:
-        entry = {name.lower(): part for name, part in entry.items()}
-        role = check_text(entry.get("role", entry.get("from")), f"{key}.role").lower()
-        if entry.get("tool_calls") or role == "function_call" or entry.get("reasoning_content"):
-            raise Unusable("tool calls and reasoning are read only as part of a message's text")
-        if entry.get("weight") == 0:
-            raise Unusable("a message has weight 0, and all answers are trained on")
-        if role not in ROLES:
-            raise BadField(f'"{key}" has the role "{role}": use system, user, assistant or tool')
-        content = entry.get("content", entry.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            content = "".join(
-                check_text(part.get("text"), f"{key}.content.text") for part in content
-            )
-        messages.append({"role": ROLES[role], "content": check_text(content, f"{key}.content")})
-    return messages
-
-
-def _prompt(fields: _Fields) -> Prompt | None:
+def _prompt(fields: Fields) -> Prompt | None:
     given = fields.get("input")
     if isinstance(given, dict):  # OpenAI's DPO shape
         return check_messages(given.get("messages"), "input.messages")
@@ -250,7 +142,7 @@ def _prompt(fields: _Fields) -> Prompt | None:
 
 
 def _split_conversations(
-    prompt: Prompt | None, fields: _Fields, keys: list[str]
+    prompt: Prompt | None, fields: Fields, keys: list[str]
 ) -> tuple[Messages, list[str]]:
     """Each response is a list of messages, which may or may not repeat the prompt."""
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
@@ -271,7 +163,7 @@ def _split_conversations(
     return prompts[0], responses
 
 
-def _split_transcripts(fields: _Fields, keys: list[str]) -> tuple[str, list[str]]:
+def _split_transcripts(fields: Fields, keys: list[str]) -> tuple[str, list[str]]:
     """HH-RLHF. A response may itself hold the marker, so look only in what both texts share."""
     texts = [
         fields.text(key) for key in dict.fromkeys([*keys, "chosen", "rejected"]) if key in fields
