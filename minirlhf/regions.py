@@ -64,4 +64,4 @@ def _can_compile(device: torch.device) -> bool:
 
 def will_pay(steps: int, work: float, device: torch.device) -> bool:
     """Whether steps of this many weights x tokens will save more time than compiling takes."""
-    return steps > 10 and steps * work > {"cpu": 1e13, "cuda": 5e14}.get(device.type, float("inf"))
+    return steps > 10 and steps * work > {"cpu": 2e13, "cuda": 5e14}.get(device.type, float("inf"))

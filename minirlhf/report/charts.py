@@ -27,13 +27,13 @@ class Chart:
 PAIRS = ("Reward model", "DPO")
 CHARTS = [
     Chart("Reward", "Should rise, on held-out prompts too.", "reward"),
-    Chart("KL", "Nats per response. Should level off at the dashed target.", "kl"),
+    Chart("KL", "Should level off at the dashed target.", "kl"),
     Chart("Reward against KL", "Higher and further left is better.", "reward", x="kl"),
-    Chart("KL coefficient", "A steep climb means the reward is easy to game.", "kl_coef"),
+    Chart("KL coefficient", "A steep climb means a gamed reward.", "kl_coef"),
     Chart("Length", "Tokens. A steady fall or rise may be a shortcut.", "length"),
     Chart("Responses that end", "The rest were cut off at --max-new-tokens.", "eos_rate"),
     Chart("Repetition", "Should stay near where it began.", "repetition"),
-    Chart("Entropy", "Nats per token. Falls slowly; near 0 is a collapse.", "entropy"),
+    Chart("Entropy", "Falls slowly. Near 0 is a collapse.", "entropy"),
     Chart("Clip fraction", "Over about 0.2, lower --lr or --ppo-epochs.", "clip_fraction"),
     Chart("Explained variance", "The critic's fit. Should rise above 0.", "explained_variance"),
     Chart("Loss", "If the held-out loss turns up, stop sooner.", "loss", ("SFT", *PAIRS)),
