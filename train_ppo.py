@@ -66,7 +66,9 @@ class Config(RewardSettings, TrainSettings):
     kl_coef: float | None = flag(None, "beta at first (default: suits --kl-target)", at_least=0)
     kl_target: float = flag(5.5, "nats per response to steer to; 0 fixes beta", at_least=0)
     kl_horizon: float | None = flag(
-        None, "responses in which beta may move 20% (default: 10 steps, or 5% of the run)", above=0
+        None,
+        "responses in which beta drifts by up to 20% (default: 10 steps, or 5% of the run)",
+        above=0,
     )
 
     advantage: Literal["gae", "rloo", "grpo"] = flag("gae", "rloo and grpo need no critic")
@@ -237,7 +239,7 @@ def ppo_loss(
     )
     policy_loss, clipped = ppo.policy_loss(logp, old_logp, batch.take(advantages), mask, cfg.clip)
     value_loss = ppo.value_loss(values, old_values, batch.take(returns), mask, cfg.clip)
-    # Advantages are whitened. Without the like here, one huge score would drown them out.
+    # Advantages are whitened but returns are not, so one huge score would swamp the policy's loss.
     value_coef = cfg.value_coef / ppo.masked_variance(returns, rollout.mask).clamp(min=1)
     return {
         "loss": policy_loss + value_coef * value_loss,

@@ -46,7 +46,7 @@ class Batch:
     attention: PackedAttention
     mask: Tensor  # [responses, time]: True where a response has a token to train on
     targets: Tensor  # [trained]: those tokens, in the mask's order
-    states: Tensor  # [trained]: where in `ids` the token before each of them is
+    states: Tensor  # [trained]: for each, the place in `ids` whose hidden state predicts it
     slots: Tensor  # [trained]: where in the flattened mask each of them is
     starts: Tensor  # [rows]: where each row's first token is
     ends: Tensor  # [responses]: where each response's last token is

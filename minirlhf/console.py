@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NoReturn
@@ -50,9 +51,11 @@ class _Lines(io.StringIO):
         return len(text)
 
 
-def progress(total: int, unit: str, initial: int = 0, name: str = "") -> "tqdm[NoReturn]":
+def progress(
+    total: int, unit: str, initial: int = 0, name: str = "", delay: float = 1
+) -> "tqdm[NoReturn]":
     """A bar with the rate and the time left, for a job that takes long. In a file, plain lines."""
-    options: dict[str, Any] = {"delay": 1}
+    options: dict[str, Any] = {"delay": delay}
     if not sys.stderr.isatty():
         words = "{desc}{n_fmt}/{total_fmt} in {elapsed}, {remaining} left, {rate_fmt}{postfix}"
         options = {"delay": 5, "mininterval": 10, "file": _Lines(), "bar_format": words}
@@ -67,11 +70,17 @@ def _speaks() -> bool:
 def print_side_by_side(title: str, columns: Sequence[tuple[str, str]]) -> None:
     """Print a title, and under it one column for each (heading, text)."""
     width = max(20, shutil.get_terminal_size((120, 24)).columns // len(columns) - 3)
-    cells = [
-        textwrap.wrap(printable(heading), width)
-        + textwrap.wrap(printable(text).replace("\n", "\\n"), width)
-        for heading, text in columns
-    ]
+    cells = [_wrap(heading, width) + _wrap(text, width) for heading, text in columns]
     print("\n> " + printable(title).replace("\n", "\\n"))
     for line in zip_longest(*cells, fillvalue=""):
-        print(" | ".join(cell.ljust(width) for cell in line).rstrip())
+        print(" | ".join(cell + " " * (width - _columns(cell)) for cell in line).rstrip())
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    text = printable(text).replace("\n", "\\n")
+    return textwrap.wrap(text, width if _columns(text) == len(text) else width // 2)
+
+
+def _columns(text: str) -> int:
+    """A Chinese or Japanese character takes two of a terminal's."""
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)

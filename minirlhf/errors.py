@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from minirlhf.console import Stop, UserError, printable
@@ -16,8 +16,10 @@ def import_extra(module: str, extra: str, use: str) -> Any:
     package = module.partition(".")[0]
     try:
         return importlib.import_module(module)
-    except ImportError:
-        raise UserError(f"{use} needs the extra minirlhf[{extra}]: pip install {package}") from None
+    except ImportError as error:
+        raise UserError(
+            f"{use} needs the extra minirlhf[{extra}] ({error}): pip install {package}"
+        ) from None
 
 
 @contextmanager
@@ -30,6 +32,8 @@ def clear_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         _leave("Interrupted.", 130)
     except BrokenPipeError:  # as after `| head`
+        with suppress(OSError):
+            print("Stopped: a pipe or connection was closed.", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (MemoryError, RuntimeError) as error:

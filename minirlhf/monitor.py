@@ -54,11 +54,9 @@ class Monitor:
         if halved := self.lengths.watch(rollout):
             say(halved)
             self.run.note("shorter", halved)
-        if signs := self.guard.watch(rollout):
-            if self.guarding:
-                self._stop(signs)
-            elif max(self.guard.streaks.values()) == PATIENCE:
-                self.run.note("collapsed", " ".join(f"{s}: {why}." for s, why in signs.items()))
+        signs = self.guard.watch(rollout)
+        if signs and (self.guarding or max(self.guard.streaks.values()) == PATIENCE):
+            self._collapsed(signs)
         if self.run.time_to_evaluate:
             if not self.latest:
                 self._evaluate("start")
@@ -70,8 +68,8 @@ class Monitor:
     def finish(self) -> None:
         """Export the result, unless it collapsed too late for that to count as lasting."""
         policy = self.models["policy"]
-        if self.guarding and (signs := self.guard.tripped(self._sample_training_prompts(policy))):
-            self._stop(signs)
+        if signs := self.guard.tripped(self._sample_training_prompts(policy)):
+            self._collapsed(signs)
         self._export_ema()
         self.run.export("model", policy, self.tokenizer)
         if self.latest and self.run.writes:
@@ -124,8 +122,11 @@ class Monitor:
         if "ema" in self.models:
             self.run.export("ema", self.models["ema"], self.tokenizer)
 
-    def _stop(self, signs: dict[str, str]) -> None:
-        folder = self.run.folder
+    def _collapsed(self, signs: dict[str, str]) -> None:
+        """Stop the run or, with the guard off, only note it."""
+        folder, told = self.run.folder, [f"{sign}: {why}." for sign, why in signs.items()]
+        if not self.guarding:
+            return self.run.note("collapsed", " ".join(told))
         if self.data.held_out:  # the average lags the policy, and is often still sound
             if not self.latest:
                 self._evaluate("start")
@@ -133,12 +134,12 @@ class Monitor:
                 self._evaluate("ema")
             self._export_best()
         self._export_ema()
-        self.run.note("stopped", " ".join(f"{sign}: {why}." for sign, why in signs.items()))
+        self.run.note("stopped", " ".join(told))
         distributed.gather(None)
         lines = [
             f"Stopped at step {self.run.step}: the policy has collapsed, so no model/ is saved."
         ]
-        lines += [f"  {sign}: {explanation}." for sign, explanation in signs.items()]
+        lines += [f"  {line}" for line in told]
         if self.best:
             lines.append(f"{folder / 'best'} holds {self.best}.")
         if "ema" in self.models:

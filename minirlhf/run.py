@@ -71,7 +71,7 @@ class Run:
             signal.signal(number, handler)
         with suppress(UserError):
             self._write_line()
-        self._tracker.close()
+        self._tracker.close(failed=error is not None)
         if self._lock.is_locked:
             self._lock.release()
             if not (self.folder / "config.json").exists():  # it never began: leave nothing
@@ -115,7 +115,7 @@ class Run:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._handlers[number] = signal.signal(number, self._on_signal)
         saved_at = time.monotonic()
-        with progress(self.total, "step", initial=self.step) as bar:
+        with progress(self.total, "step", initial=self.step, delay=0) as bar:
             while self.step < self.total:
                 self.step += 1
                 every, last = self._eval_every, self.step == self.total

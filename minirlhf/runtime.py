@@ -39,8 +39,8 @@ def fill(numbers: Sequence[int], costs: Sequence[int], limit: int) -> list[list[
 
 
 class Runtime:
-    def __init__(self, settings: Settings | None = None) -> None:
-        self.settings = settings or Settings()
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         hardware.use_huge_pages()
         self.device = hardware.find_device(self.settings.device)
         self.choices: dict[str, Any] = {}  # what `auto` decided; a resumed run decides the same

@@ -18,7 +18,7 @@ class Tracker:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         pass
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         pass
 
 
@@ -36,7 +36,7 @@ class TensorBoard(Tracker):
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         if self.writer:
             self.writer.close()
 
@@ -68,9 +68,9 @@ class WeightsAndBiases(Tracker):
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.run.log({"step": step, **metrics})
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         if self.run:
-            self.run.finish()
+            self.run.finish(exit_code=int(failed))
 
 
 TRACKERS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}

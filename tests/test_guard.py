@@ -109,6 +109,8 @@ def test_a_collapse_in_the_last_steps_is_not_exported(job, capsys):
     flags = job | {"reward": reward_function("short"), "steps": PATIENCE - 1, "lr": 0.2}
     assert "length collapse" in failure(capsys, train, "ppo", **flags, status=3)
     assert not (job["out"] / "model").exists()
+    train("ppo", **flags, resume=True, guard=False)
+    assert read_jsonl(job["out"] / "events.jsonl")[-1]["kind"] == "collapsed"
 
 
 def test_a_length_bonus_holds_the_length(job):

@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment
 
+from minirlhf.chat import plain_text
 from minirlhf.console import printable
 from minirlhf.report.charts import colour, draw_all
 from minirlhf.report.runs import RunLog
@@ -24,7 +25,7 @@ def render(runs: list[RunLog]) -> str:
         runs=runs,
         colour=colour,
         headline=_headline,
-        prompt_text=_prompt_text,
+        plain_text=plain_text,
         charts=[(chart, b64encode(svg).decode()) for chart, svg in draw_all(runs)],
         differing={name: values for name, values in settings.items() if len(set(values)) > 1},
         common={name: values[0] for name, values in settings.items() if len(set(values)) == 1},
@@ -39,12 +40,6 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(_text, value)) or "-"
     return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
-
-
-def _prompt_text(prompt: Any) -> str:
-    if isinstance(prompt, list):
-        return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
-    return str(prompt)
 
 
 def _headline(run: RunLog) -> str:
