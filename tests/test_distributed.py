@@ -101,7 +101,8 @@ def test_two_nodes_sample_different_text_for_one_prompt_and_a_rerun_repeats_it(t
         "import os, pathlib\n"
         "def reward(prompts, responses):\n"
         "    path = pathlib.Path(__file__).with_name(os.environ.get('RANK', 'one'))\n"
-        "    path.write_text(ascii(responses))\n"
+        "    if len(responses) <= 2:\n"  # a training step, and not the guard's larger sample
+        "        path.write_text(ascii(responses))\n"
         "    return [len(text) for text in responses]\n"
     )
     flags = {
