@@ -184,7 +184,7 @@ def collect_rollout(
     # Not the sampler's own log-probs: only this path rounds as the update and the reference do.
     logp, values = runtime.infer(partial(logprobs_and_values, cfg, policy, critic), rows).unbind(-1)
     ref_logp = logp
-    if policy is not reference:
+    if policy is not reference:  # they are one only when the starting model is measured
         ref_logp = runtime.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
 
     responses = [response for row in rows for response in row.responses]

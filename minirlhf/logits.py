@@ -60,19 +60,21 @@ class _MapLogits(torch.autograd.Function):
     def forward(
         ctx: Any, function: Callable[..., Tensor], hidden: Tensor, matrix: Tensor, *extras: Tensor
     ) -> Tensor:
-        ctx.function, ctx.extras, results, kept = function, len(extras), [], []
+        ctx.function, ctx.extra_count = function, len(extras)
+        results, kept = [], []
         keep = hidden.requires_grad and len(hidden) * len(matrix) <= FEW
         for states, *rest in _chunks(matrix, hidden, *extras):
             logits = linear(states, matrix)
             results.append(function(logits, *rest))
-            kept += [logits] * keep
+            if keep:
+                kept.append(logits)
         ctx.save_for_backward(hidden, matrix, *extras, *kept)
         return torch.cat(results)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, matrix, *saved = ctx.saved_tensors
-        extras, kept = saved[: ctx.extras], saved[ctx.extras :]
+        extras, kept = saved[: ctx.extra_count], saved[ctx.extra_count :]
         grad_hidden, grad_matrix = [], None
         for grad_chunk, states, *rest in _chunks(matrix, grad, hidden, *extras):
             logits = (kept.pop(0).detach() if kept else linear(states, matrix)).requires_grad_()

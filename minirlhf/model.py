@@ -218,6 +218,7 @@ class Transformer(nn.Module):
         return self.project_out(x).float() if c.embed_width != c.width else x
 
     def through(self, blocks: nn.ModuleList, layer_of: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """Each layer in turn. With `recompute`, the backward pass runs each of them again."""
         for layer, block in enumerate(blocks):
             if self.recompute and torch.is_grad_enabled():
                 x = checkpoint(layer_of, layer, block, x, use_reentrant=False)
