@@ -5,6 +5,8 @@ The passes through models are shared out, and their results are gathered again. 
 statistics and the KL controller see the global batch without knowing that ranks exist.
 """
 
+import gc
+import importlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -19,12 +21,17 @@ R = TypeVar("R")
 def start() -> None:
     """Join the other processes, if torchrun started any."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        # Their default arguments name the process group, and would keep it alive if there were one.
+        for module in ("torch.distributed.nn", "torch.distributed.optim"):
+            importlib.import_module(module)
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 
 
 def finish() -> None:
+    """Free the group, which ends its threads. One that outlived Python could abort the process."""
     if dist.is_initialized():
         gather(None)  # nobody leaves while another still needs an answer
+        gc.collect()  # DDP holds the group too
         dist.destroy_process_group()
 
 

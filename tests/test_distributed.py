@@ -29,7 +29,11 @@ def run_on_ranks(ranks, lines, tmp_path, prelude=""):
     (tmp_path / "all.py").write_text(
         f"from minirlhf import commands, distributed\n{prelude}\n"
         "finish, distributed.finish = distributed.finish, lambda: None\n"
-        f"for words in {json.dumps(lines)}:\n    commands.main(words)\nfinish()\n"
+        f"for words in {json.dumps(lines)}:\n    commands.main(words)\n"
+        "import torch, weakref\n"
+        "group = weakref.ref(torch.distributed.group.WORLD)\n"
+        "finish()\n"
+        "assert group() is None, 'its threads live on, and now and then abort the exit'\n"
     )
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     line = [*launcher(ranks), tmp_path / "all.py"]
