@@ -121,7 +121,7 @@ def train(cfg: Config, run: Run) -> None:
     reference = policy.frozen()
     ema = EMA(policy, cfg.ema_decay) if cfg.ema_decay else None
 
-    collect = partial(collect_rollout, cfg, runtime, tokenizer, reward, reference, critic)
+    collect = partial(collect_rollout, cfg, runtime, tokenizer, reward, reference)
     models = {"start": reference, "policy": policy} | ({"ema": ema.average} if ema else {})
     monitor = Monitor(run, data, tokenizer, collect, models, cfg.kl_target, cfg.guard)
     scale = ppo.RewardScale.fit(monitor.start.scores) if cfg.normalize_reward else ppo.RewardScale()
@@ -135,7 +135,7 @@ def train(cfg: Config, run: Run) -> None:
     for step in run.steps():
         # 1. Sample and score.
         draws = generator(cfg.seed, step)
-        rollout = collect(policy, data.batch(step), draws, cfg.group)
+        rollout = collect(policy, data.batch(step), draws, cfg.group, critic, to_train=True)
 
         # 2. Estimate how much better than expected each token turned out.
         advantages, returns = estimate_advantages(cfg, rollout, scale(rollout.scores), kl.coef)
@@ -170,11 +170,12 @@ def collect_rollout(
     tokenizer: Tokenizer,
     reward: Reward,
     reference: Transformer,
-    critic: Critic | None,
     policy: Transformer,
     queries: Sequence[Query],
     draws: torch.Generator,
     group: int,
+    critic: Critic | None = None,
+    to_train: bool = False,
 ) -> Rollout:
     sampling = Sampling(cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature)
     rows = runtime.sample(policy, [query.ids for query in queries], sampling, draws, group)
@@ -182,7 +183,8 @@ def collect_rollout(
     scoring = reward.start(samples)  # a server works while the passes below run
 
     # Not the sampler's own log-probs: only this path rounds as the update and the reference do.
-    logp, values = runtime.infer(partial(logprobs_and_values, cfg, policy, critic), rows).unbind(-1)
+    forward = partial(logprobs_and_values, cfg, policy, critic)
+    logp, values = runtime.infer(forward, rows, keep=to_train and cfg.minibatches == 1).unbind(-1)
     ref_logp = logp
     if policy is not reference:  # they are one only when the starting model is measured
         ref_logp = runtime.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
@@ -197,6 +199,8 @@ def logprobs_and_values(
     cfg: Config, policy: Transformer, critic: Critic | None, batch: Batch
 ) -> Tensor:
     """[responses, time, 2]: each token's log-prob, and the value of the state before it."""
+    if batch.kept is not None:  # the rollout's own pass, and the weights have not changed since
+        return batch.kept
     hidden = policy(batch, batch.states)
     logp = logprobs(policy, batch, cfg.temperature, hidden)
     values = critic(batch, hidden) if critic else torch.zeros_like(logp)

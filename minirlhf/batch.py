@@ -51,6 +51,7 @@ class Batch:
     starts: Tensor  # [rows]: where each row's first token is
     ends: Tensor  # [responses]: where each response's last token is
     index: Tensor  # [responses]: each response's number in the whole of which this is a part
+    kept: Tensor | None = None  # a result with its graph, from `Runtime.infer` with `keep`
 
     def unpack(self, values: Tensor) -> Tensor:
         """[trained] -> [responses, time], with 0 outside the mask."""

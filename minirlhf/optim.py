@@ -153,8 +153,8 @@ class Optimizer:
             # DDP averages gradients over processes, and we want their sum.
             return _total(outputs["loss"], batch) * (distributed.world_size() / count)
 
-        passes: list[Callable[[], Tensor]]
-        passes = [partial(share_of_mean, batch) for batch in self.runtime.micro_batches(rows, only)]
+        batches = self.runtime.update_batches(rows, only)
+        passes: list[Callable[[], Tensor]] = [partial(share_of_mean, batch) for batch in batches]
         for number, compute in enumerate(passes or [self._nothing], start=1):
             last = reduce and number >= len(passes)  # gradients are reduced once a step
             with nullcontext() if last else getattr(self._forward, "no_sync", nullcontext)():

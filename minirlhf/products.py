@@ -10,8 +10,14 @@ TALL = 16  # a vocabulary has over this many times more rows than columns
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Up to twice as fast as F.linear on a CPU, when decoding and when making logits."""
-    if not x.is_cpu or torch.compiler.is_compiling():  # where a choice by size needs more graphs
-        return F.linear(x, weight, bias)
+    if x.is_cpu and not torch.compiler.is_compiling():
+        return _by_shape(x, weight, bias)
+    if x.is_cpu and _plain(x):
+        return _opaque(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def _by_shape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if (len(x) == 1 or len(weight) > TALL * x.shape[1]) and _suits_onednn(x):
         return F.linear(x.to_mkldnn(), weight, bias).to_dense()
     if len(x) <= FEW_ROWS:
@@ -21,7 +27,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def _plain(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and not torch.is_grad_enabled()
+
+
 def _suits_onednn(x: Tensor) -> bool:
     """bf16 goes there anyway, and autograd is not at home in its layout."""
-    plain = x.dtype == torch.float32 and x.numel() > 0 and not torch.is_grad_enabled()
-    return plain and torch.backends.mkldnn.is_available()
+    return _plain(x) and x.numel() > 0 and torch.backends.mkldnn.is_available()
+
+
+# The compiler would make a graph for each choice by shape. It calls this without looking inside.
+_opaque = torch.library.custom_op("minirlhf::linear", _by_shape, mutates_args=())
+_opaque.register_fake(F.linear)

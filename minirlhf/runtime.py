@@ -45,6 +45,7 @@ class Runtime:
         self.device = hardware.find_device(self.settings.device)
         self.choices: dict[str, Any] = {}  # what `auto` decided; a resumed run decides the same
         self._fitting: list[int] = []  # for each model, the micro-batch that suits it
+        self._kept: tuple[Sequence[Row], list[Batch]] | None = None  # by `infer`, for an update
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -102,10 +103,28 @@ class Runtime:
             for group in fill(mine, costs, self.micro_batch_tokens)
         ]
 
-    @torch.no_grad()
-    def infer(self, function: Callable[[Batch], Tensor], rows: Sequence[Row]) -> Tensor:
-        """`function` over all rows, with no gradients: [responses] or [responses, time, ...]."""
-        mine = [(batch.index, function(batch)) for batch in self.micro_batches(rows)]
+    def update_batches(self, rows: Sequence[Row], only: Sequence[int]) -> list[Batch]:
+        """The micro-batches of an update. Whatever `infer` kept is used now or never."""
+        kept, self._kept = self._kept, None
+        if kept and kept[0] is rows and len(only) == len(rows):
+            return kept[1]
+        return self.micro_batches(rows, only)
+
+    def infer(
+        self, function: Callable[[Batch], Tensor], rows: Sequence[Row], keep: bool = False
+    ) -> Tensor:
+        """`function` over all rows, with no gradients: [responses] or [responses, time, ...].
+
+        `keep` says that the next update is on all these rows, and needs the same results. It then
+        finds its first micro-batch's in `batch.kept`. To keep more would take more memory.
+        """
+        batches, mine = self.micro_batches(rows), []
+        for batch in batches:
+            with torch.set_grad_enabled(keep and batch is batches[0]):
+                result = function(batch)
+            if result.requires_grad:
+                batch.kept, self._kept = result, (rows, batches)
+            mine.append((batch.index, result.detach()))
         if distributed.world_size() > 1:
             mine = [(index.cpu(), part.cpu()) for index, part in mine]
         parts = [part for theirs in distributed.gather(mine) for part in theirs]

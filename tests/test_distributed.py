@@ -67,6 +67,7 @@ def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs,
         "ppo": ("ppo", {"ptx_data": data, "minibatches": 4, "critic": tiny}),
         "grpo": ("ppo", {"advantage": "grpo", "batch_size": 8}),
         "lora": ("ppo", {"lora_rank": 2, "critic": tiny}),
+        "kept": ("ppo", {"minibatches": 1, "ppo_epochs": 2, "critic": tiny}),
         "t5": ("dpo", {"model": stored_model("flan-t5", tmp_path / "flan")}),
     }
     lines = []

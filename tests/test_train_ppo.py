@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -11,15 +12,22 @@ from helpers import (
     edit_json,
     failure,
     largest_difference,
+    random_model,
     read_jsonl,
     reward_function,
     reward_model,
     train,
+    without_times,
     write_jsonl,
 )
 
 import train_ppo
+from minirlhf.batch import Row
+from minirlhf.flags import Settings
+from minirlhf.logits import logprobs
+from minirlhf.model import Transformer
 from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.runtime import Runtime
 from minirlhf.scratch import EOS, letter_tokenizer, write_new_model
 
 METRICS = "step seconds lr loss reward kl kl_coef entropy length eos_rate repetition"
@@ -217,3 +225,37 @@ def test_the_pretraining_mix_is_added_to_the_loss_and_learnt(tiny, pairs, tmp_pa
     alone = train("ppo", **flags, out=tmp_path / "b")
     assert mixed[0]["loss"] == pytest.approx(alone[0]["loss"] + 2 * mixed[0]["ptx_loss"])
     assert mixed[-1]["ptx_loss"] < mixed[0]["ptx_loss"] - 1
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"micro_batch_tokens": 1, "recompute": True}, {"advantage": "rloo"}]
+)
+def test_with_one_minibatch_a_pass_is_saved_and_the_result_is_the_same(
+    flags, tiny, pairs, tmp_path, monkeypatch
+):
+    passes, forward, infer = Counter(), Transformer.forward, Runtime.infer
+
+    def counted(model, *args):
+        passes[name] += 1
+        return forward(model, *args)
+
+    monkeypatch.setattr(Transformer, "forward", counted)
+    flags = flags | {"model": tiny, "data": pairs, "steps": 3, "minibatches": 1, "ppo_epochs": 2}
+    lines = {}
+    for name in ("kept", "again"):
+        lines[name] = without_times(train("ppo", **flags, lr=1e-3, out=tmp_path / name))
+        monkeypatch.setattr(Runtime, "infer", lambda *args, keep=False: infer(*args))
+    assert passes["again"] - passes["kept"] == 3  # one a step
+    for ours, theirs in zip(lines["kept"], lines["again"], strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-4)
+    assert largest_difference(tmp_path / "kept/model", tmp_path / "again/model") < 1e-5
+
+
+def test_a_kept_pass_is_never_used_after_another_update():
+    runtime, model = Runtime(Settings(device="cpu")), random_model("gpt2")
+    rows, others = [Row([1], [[2, 3]]), Row([4], [[5]])], [Row([6], [[7]])]
+    for between in ((others, [0]), (rows, [1]), (rows, [0, 1])):
+        assert not runtime.infer(partial(logprobs, model), rows, keep=True).requires_grad
+        (batch,) = runtime.update_batches(*between)
+        assert (batch.kept is not None) == (between == (rows, [0, 1]))
+        assert runtime.update_batches(rows, [0, 1])[0].kept is None
