@@ -1,16 +1,12 @@
 """Hugging Face's configs and weight names <-> ours: one table entry for each family."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
+from minirlhf import configs
+from minirlhf.configs import Json
 from minirlhf.console import UserError
 from minirlhf.model import ModelConfig
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ def family_of(source: Json) -> Family:
 def read_config(source: Json, outputs: int = 0) -> ModelConfig:
     """Our config from config.json. An option that would change the result is never ignored."""
     family = family_of(source)
-    _require(source, quantization_config=None, add_cross_attention=False, pruned_heads={})
+    configs.require(source, quantization_config=None, add_cross_attention=False, pruned_heads={})
     try:
         options = family.options(source)
         defaults = {
@@ -52,172 +48,6 @@ def read_config(source: Json, outputs: int = 0) -> ModelConfig:
     options = defaults | options
     options["tied"] = source.get("tie_word_embeddings", options.get("tied", True))
     return ModelConfig(**options, outputs=outputs, source=source)
-
-
-def _require(source: Json, **implemented: Any) -> None:
-    for key, value in implemented.items():
-        if source.get(key) not in (None, value):
-            raise UserError(f"config.json has {key}={source[key]!r}, which is not implemented")
-
-
-def _activation(source: Json, key: str, default: str) -> str:
-    names = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"}
-    names |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
-    if (name := source.get(key, default)) not in names:
-        raise UserError(f"config.json has {key}={name!r}, which is not implemented")
-    return names[name]
-
-
-def _sizes(source: Json, mlp_width: str = "intermediate_size") -> Json:
-    return {
-        "context": source["max_position_embeddings"],
-        "layers": source["num_hidden_layers"],
-        "width": source["hidden_size"],
-        "heads": source["num_attention_heads"],
-        "mlp_width": source[mlp_width],
-    }
-
-
-def _rope(source: Json, head_dim: int, share: float = 1.0) -> tuple[float, ...]:
-    """RoPE's frequencies, from `rope_parameters` or from the older keys that it replaced."""
-    rope: Json = {"rope_theta": source.get("rope_theta", source.get("rotary_emb_base", 10000.0))}
-    rope["partial_rotary_factor"] = source.get("partial_rotary_factor", share)
-    rope |= source.get("rope_scaling") or source.get("rope_parameters") or {}
-    channels = int(head_dim * rope["partial_rotary_factor"])
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, channels, 2).float() / channels)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "llama3":  # slow the long waves by `factor`, keep the short, and blend between
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        frequencies = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
-    elif kind != "default":
-        raise UserError(f"config.json has rope_type={kind!r} scaling, which is not implemented")
-    return tuple(frequencies.tolist())
-
-
-def _gpt2(source: Json) -> Json:
-    _require(source, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-    return {
-        "context": source["n_positions"],
-        "layers": source["n_layer"],
-        "width": source["n_embd"],
-        "heads": source["n_head"],
-        "mlp_width": source.get("n_inner") or 4 * source["n_embd"],
-        "activation": _activation(source, "activation_function", "gelu_new"),
-        "norm_eps": source.get("layer_norm_epsilon", 1e-5),
-    }
-
-
-def _opt(source: Json) -> Json:
-    _require(source, layer_norm_elementwise_affine=True, _remove_final_layer_norm=False)
-    return _sizes(source, mlp_width="ffn_dim") | {
-        "embed_width": source.get("word_embed_proj_dim") or source["hidden_size"],
-        "activation": _activation(source, "activation_function", "relu"),
-        "post_norm": not source.get("do_layer_norm_before", True),
-        "position_offset": 2,
-        **dict.fromkeys(["qkv_bias", "out_bias", "mlp_bias"], source.get("enable_bias", True)),
-    }
-
-
-def _neox(source: Json) -> Json:
-    head_dim = source["hidden_size"] // source["num_attention_heads"]
-    return _sizes(source) | {
-        "activation": _activation(source, "hidden_act", "gelu"),
-        "norm_eps": source.get("layer_norm_eps", 1e-5),
-        "parallel": source.get("use_parallel_residual", True),
-        "rope": _rope(source, head_dim, share=source.get("rotary_pct", 0.25)),
-        "tied": False,
-        **dict.fromkeys(["qkv_bias", "out_bias"], source.get("attention_bias", True)),
-    }
-
-
-def _llama(source: Json) -> Json:
-    head_dim = source.get("head_dim") or source["hidden_size"] // source["num_attention_heads"]
-    return _sizes(source) | {
-        "kv_heads": source.get("num_key_value_heads") or source["num_attention_heads"],
-        "head_dim": head_dim,
-        "activation": _activation(source, "hidden_act", "silu"),
-        "gated": True,
-        "rms_norm": True,
-        "norm_eps": source.get("rms_norm_eps", 1e-6),
-        "rope": _rope(source, head_dim),
-        "tied": False,
-        "mlp_bias": source.get("mlp_bias", False),
-        **dict.fromkeys(["qkv_bias", "out_bias"], source.get("attention_bias", False)),
-    }
-
-
-def _mistral(source: Json) -> Json:
-    windows = (source.get("sliding_window", 4096),) * source["num_hidden_layers"]
-    return _llama(source) | {"windows": windows}
-
-
-def _qwen_windows(source: Json) -> tuple[int | None, ...]:
-    window = source.get("sliding_window", 4096) if source.get("use_sliding_window") else None
-    if source.get("layer_types"):
-        return tuple(window if t == "sliding_attention" else None for t in source["layer_types"])
-    first = source.get("max_window_layers", 28)
-    return tuple(window if i >= first else None for i in range(source["num_hidden_layers"]))
-
-
-def _qwen2(source: Json) -> Json:
-    return _llama(source) | {"qkv_bias": True, "out_bias": False, "windows": _qwen_windows(source)}
-
-
-def _qwen3(source: Json) -> Json:
-    return _llama({"head_dim": 128} | source) | {"qk_norm": True, "windows": _qwen_windows(source)}
-
-
-def _bert(source: Json) -> Json:
-    _require(source, position_embedding_type="absolute", is_decoder=False)
-    return _sizes(source) | {
-        "activation": _activation(source, "hidden_act", "gelu"),
-        "norm_eps": source.get("layer_norm_eps", 1e-12),
-        "token_types": source.get("type_vocab_size", 2),
-        "causal": False,
-        "post_norm": True,
-        "pooler": "tanh",
-    }
-
-
-def _roberta(source: Json) -> Json:
-    offset = source.get("pad_token_id", 1) + 1
-    context = source["max_position_embeddings"] - offset
-    return _bert(source) | {"position_offset": offset, "context": context}
-
-
-def _distilbert(source: Json) -> Json:
-    return {
-        "context": source["max_position_embeddings"],
-        "layers": source["n_layers"],
-        "width": source["dim"],
-        "heads": source["n_heads"],
-        "mlp_width": source["hidden_dim"],
-        "activation": _activation(source, "activation", "gelu"),
-        "norm_eps": 1e-12,
-        "causal": False,
-        "post_norm": True,
-        "pooler": "relu",
-    }
-
-
-def _t5(source: Json) -> Json:
-    kind = source.get("feed_forward_proj", "relu")
-    name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    return {
-        "context": 2048,  # its positions are relative, so only memory sets a limit
-        "layers": source.get("num_decoder_layers") or source["num_layers"],
-        "width": source["d_model"],
-        "heads": source["num_heads"],
-        "head_dim": source["d_kv"],
-        "mlp_width": source["d_ff"],
-        "activation": _activation({}, "feed_forward_proj", name),
-        "gated": kind.startswith("gated-"),
-        "rms_norm": True,
-        "norm_eps": source.get("layer_norm_epsilon", 1e-6),
-        **dict.fromkeys(["qkv_bias", "out_bias", "mlp_bias"], False),
-    }
 
 
 def _t5_block(mlp: int) -> dict[str, str]:
@@ -275,7 +105,7 @@ _BERT_BLOCK = {
 
 FAMILIES = {
     "gpt2": Family(
-        _gpt2,
+        configs.gpt2,
         prefix="transformer.",
         trunk={"embed": "wte", "position_embed": "wpe", "final_norm": "ln_f"},
         layers="h",
@@ -293,7 +123,7 @@ FAMILIES = {
         transposed=True,
     ),
     "opt": Family(
-        _opt,
+        configs.opt,
         prefix="model.",
         trunk={
             "embed": "decoder.embed_tokens",
@@ -316,7 +146,7 @@ FAMILIES = {
         language_model="OPTForCausalLM",
     ),
     "gpt_neox": Family(
-        _neox,
+        configs.neox,
         prefix="gpt_neox.",
         trunk={"embed": "embed_in", "final_norm": "final_layer_norm"},
         layers="layers",
@@ -333,12 +163,12 @@ FAMILIES = {
         language_model="GPTNeoXForCausalLM",
         interleaved=True,
     ),
-    "llama": _llama_family(_llama, "Llama"),
-    "mistral": _llama_family(_mistral, "Mistral"),
-    "qwen2": _llama_family(_qwen2, "Qwen2"),
-    "qwen3": _llama_family(_qwen3, "Qwen3"),
+    "llama": _llama_family(configs.llama, "Llama"),
+    "mistral": _llama_family(configs.mistral, "Mistral"),
+    "qwen2": _llama_family(configs.qwen2, "Qwen2"),
+    "qwen3": _llama_family(configs.qwen3, "Qwen3"),
     "t5": Family(
-        _t5,
+        configs.t5,
         prefix="",
         trunk={
             "embed": "shared",
@@ -355,7 +185,7 @@ FAMILIES = {
         encoder=_t5_block(mlp=1),
     ),
     "bert": Family(
-        _bert,
+        configs.bert,
         prefix="bert.",
         trunk=_BERT_TRUNK | {"pooler": "pooler.dense"},
         layers="encoder.layer",
@@ -364,7 +194,7 @@ FAMILIES = {
         classifier="BertForSequenceClassification",
     ),
     "roberta": Family(
-        _roberta,
+        configs.roberta,
         prefix="roberta.",
         trunk=_BERT_TRUNK,
         layers="encoder.layer",
@@ -373,7 +203,7 @@ FAMILIES = {
         classifier="RobertaForSequenceClassification",
     ),
     "distilbert": Family(
-        _distilbert,
+        configs.distilbert,
         prefix="distilbert.",
         trunk=_BERT_TRUNK,
         layers="transformer.layer",
