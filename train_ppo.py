@@ -184,7 +184,8 @@ def collect_rollout(
 
     # Not the sampler's own log-probs: only this path rounds as the update and the reference do.
     forward = partial(logprobs_and_values, cfg, policy, critic)
-    logp, values = runtime.infer(forward, rows, keep=to_train and cfg.minibatches == 1).unbind(-1)
+    keep = to_train and cfg.minibatches == 1 and not cfg.ptx_data  # then the next pass is the same
+    logp, values = runtime.infer(forward, rows, keep=keep).unbind(-1)
     ref_logp = logp
     if policy is not reference:  # they are one only when the starting model is measured
         ref_logp = runtime.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)

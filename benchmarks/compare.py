@@ -66,10 +66,11 @@ class Runner:
             return self.known[json.dumps(key)]
         shutil.rmtree(Path(work.folder) / "run", ignore_errors=True)
         paths = os.pathsep.join(filter(None, [release, str(HERE.parent)]))
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # the peer would take all
         start = time.time()
         done = subprocess.run(
             [sys.executable, HERE / f"{side}.py", json.dumps(asdict(work))],
-            env=os.environ | {"PYTHONPATH": paths},
+            env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": gpu},
             capture_output=True,
             text=True,
         )
@@ -125,13 +126,14 @@ def compare(cfg: Config, run: Runner, key: list[Any], work: Work, rate: float) -
 
     seconds, peak, first = middle("seconds"), middle("peak"), middle("first")
     ours, theirs = (result or {} for result in pairs[0])
+    graphed = work.device == "cuda" and work.task in ONLINE  # a profile can't count those products
     return [
         work.task,
         f"{work.batch / seconds[0]:.3g} / {work.batch / seconds[1]:.3g}",
         f"{seconds[1] / seconds[0]:.2f}x",
         f"{peak[0] / 1e9:.1f} / {peak[1] / 1e9:.1f} = {peak[0] / peak[1]:.2f}",
         f"{first[0]:.0f} / {first[1]:.0f}",
-        f"{ours['flop'] / seconds[0] / rate:.0%}" if "flop" in ours else "",
+        f"{ours['flop'] / seconds[0] / rate:.0%}" if "flop" in ours and not graphed else "",
         f"{theirs.get('version')}, {theirs.get('micro_batch')}",
     ]
 

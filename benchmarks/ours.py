@@ -17,7 +17,7 @@ from minirlhf.run import Run
 from minirlhf.runtime import Runtime, generator
 from minirlhf.sampler import Sampling
 
-PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::mkldnn_linear")
+PRODUCTS = [f"aten::{op}" for op in "mm addmm addmm_ mkldnn_linear mkldnn_convolution".split()]
 
 
 def timed(work: Work, steps: Iterable[int]) -> Iterator[int]:
@@ -42,7 +42,7 @@ def summary(profiler: profile, device: str) -> dict[str, object]:
     for event in profiler.key_averages(group_by_input_shape=True):
         if event.key in PRODUCTS:
             first, second = event.input_shapes[event.key.startswith("aten::addmm") :][:2]
-            flop += 2 * prod(first) * prod(second) // first[-1] * event.count
+            flop += 2 * prod(first) * prod(second) // first[1] * event.count
         kind = "matrix products" if event.key in PRODUCTS else event.key
         kind = "attention" if "attention" in kind or "attn" in kind else kind
         kind = "compiled kernels" if "Compiled" in kind else kind

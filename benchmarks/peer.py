@@ -10,6 +10,7 @@ from work import EPOCHS, GROUP, Clock, Work
 
 work = Work.given()
 clock = Clock(work)
+torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side: it plans anew for every shape
 half = torch.bfloat16 if work.precision == "bf16" else torch.float32
 config = transformers.AutoConfig.from_pretrained(work.model)
 tokenizer = transformers.AutoTokenizer.from_pretrained(

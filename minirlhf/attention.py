@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minirlhf.cuda import FlashAttention, has_flash, integers
+from minirlhf.cuda import FlashAttention, has_flash, integers, unshare_heads
 
 
 @dataclass
@@ -42,6 +42,8 @@ class PackedAttention:
         """q is [tokens, heads, head_dim], as is the result. k and v may have fewer heads."""
         if has_flash(q):
             return self._flash(q, k, v, causal, window)
+        if q.is_cuda:
+            k, v = unshare_heads(q, k, v)
         if (causal, window) not in self.masks:  # made once, for all layers
             self.masks[causal, window] = [
                 None  # the kernel's own rule will do

@@ -22,6 +22,13 @@ def has_flash(q: Tensor) -> bool:
     return built and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
+def unshare_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values for every query head, which the GPU's leaner kernels need."""
+    if (repeats := q.shape[1] // k.shape[1]) == 1:
+        return k, v
+    return k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+
+
 class FlashAttention:
     """A packed batch as sequences of varying length, with no mask.
 
@@ -53,8 +60,7 @@ class FlashAttention:
 
         if self.gather is not None:
             k, v = k.index_select(0, self.gather), v.index_select(0, self.gather)
-        if (repeats := q.shape[1] // k.shape[1]) > 1:
-            k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+        k, v = unshare_heads(q, k, v)
         reach = (-1 if window is None else window - 1, 0 if causal else -1)  # back, and ahead
         cuts = self.query_cuts, self.key_cuts
         mixed = varlen_attn(q, k, v, *cuts, *self.longest, window_size=reach)

@@ -31,7 +31,7 @@ def finish() -> None:
     """Free the group, which ends its threads. One that outlived Python could abort the process."""
     if dist.is_initialized():
         gather(None)  # nobody leaves while another still needs an answer
-        gc.collect()  # DDP holds the group too
+        gc.collect()  # a finished run, and its DDP, may be in a cycle
         dist.destroy_process_group()
 
 

@@ -37,6 +37,8 @@ def find_device(name: str) -> torch.device:
         raise UserError(f"--device {name} is not available; this machine has {', '.join(present)}")
     if name.startswith("cuda"):
         torch.cuda.set_device(name)
+        # cuDNN's attention makes a plan for each new shape, and nearly every batch has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device(name)
 
 

@@ -22,4 +22,5 @@ def launch(
         cfg = parse(config, argv, train.__globals__.get("__doc__"), prog)
         with Run(cfg) as run:
             train(cfg, run)
+        del run  # it holds DDP, which holds the process group
         distributed.finish()

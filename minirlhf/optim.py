@@ -49,9 +49,8 @@ class _Means:
             self.counts[name] += len(batch.targets) if values.ndim == 2 else values.numel()
 
     def result(self) -> dict[str, float]:
-        if torch.cuda.is_initialized():
-            # Meet on the CPU before waiting for a GPU: gloo notices a dead process. NCCL hangs.
-            distributed.gather(None)
+        # Meet on the CPU before waiting for a GPU: gloo notices a dead process. NCCL hangs.
+        distributed.gather(None)
         mine = {name: (float(self.totals[name]), float(self.counts[name])) for name in self.totals}
         sums: dict[str, list[tuple[float, float]]] = defaultdict(list)
         for theirs in distributed.gather(mine):

@@ -4,7 +4,8 @@ A region is a small function of flat [tokens, ...] tensors. It is compiled with 
 one graph serves every layer and every length, and compiling takes seconds however deep the model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -47,6 +48,17 @@ def set_compiling(wanted: bool, device: torch.device) -> bool:
         torch._dynamo.config.recompile_limit = 64
         torch._dynamo.config.optimize_ddp = False  # regions are small enough as they are
     return _enabled
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run regions as they are written. It also serves as a decorator."""
+    global _enabled
+    before, _enabled = _enabled, False
+    try:
+        yield
+    finally:
+        _enabled = before
 
 
 def _can_compile(device: torch.device) -> bool:

@@ -12,6 +12,7 @@ from minirlhf.batch import Row, pack
 from minirlhf.cuda import Graphed, integers
 from minirlhf.model import Transformer
 from minirlhf.products import linear
+from minirlhf.regions import uncompiled
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,9 @@ def generate(
         cache.select(owners)
         hidden = hidden[owners]
     step: Callable[[Tensor, Tensor], Tensor] = partial(decode, model, cache)
-    if static and device.type == "cuda":
+    if not static:  # on a CPU, the compiler's products for a few rows are slower than `linear`'s
+        step = uncompiled()(step)
+    elif device.type == "cuda":
         step = Graphed(step)
 
     sampled = torch.full(uniform.shape, -1, device=device)  # -1 after a response's end

@@ -27,7 +27,8 @@ def test_compiled_equals_plain_and_new_lengths_need_no_new_graphs():
         logp = logprobs(model, batch)
         loss = ppo.token_rewards(torch.ones(2), logp, 0 * logp, batch.mask, kl_coef).mean()
         uniform = torch.rand(1 + length % 3, 1, 4, generator=torch.manual_seed(0))
-        rows = generate(model, [[7] * length, [1], [2, 3]][: len(uniform)], Sampling(4), uniform)
+        job = [[7] * length, [1], [2, 3]][: len(uniform)], Sampling(4), uniform
+        rows = generate(model, *job, static=True) + generate(model, *job, static=False)
         return logp, torch.autograd.grad(loss, model.embed.weight), [r.responses for r in rows]
 
     warm_up, later = [3, 4, 5], [6, 17, 64, 130, 200]

@@ -78,11 +78,27 @@ def test_graphed_decoding_equals_the_cpus(name):
 
 
 @needs_gpu
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5"])
+@torch.no_grad()
+def test_decoding_in_bf16_equals_the_cpus(name):
+    states = []
+    for device in ("cpu", "cuda"):
+        model = random_model(name).compute_in(torch.bfloat16).to(device)
+        cache, _ = prefill(model, [[1, 2, 3], [4]], 5)
+        states.append(decode(model, cache, torch.tensor([5, 6]).to(device), cache.lengths).cpu())
+    assert (states[1] - states[0]).norm() < 0.05 * states[0].norm()
+
+
+@needs_gpu
 @pytest.mark.parametrize("command", ["sft", "rm", "dpo", "ppo"])
 @pytest.mark.parametrize("more", [{}, {"compile": True}, {"lora_rank": 2, "recompute": True}])
 def test_every_trainer_starts_as_on_the_cpu(command, more, tiny, pairs, tmp_path):
-    job = {"model": tiny, "data": pairs}
-    cpu = train(command, **job, out=tmp_path / "cpu")[0]
-    gpu = train(command, **job, **more, out=tmp_path / "gpu", device="cuda", precision="bf16")[0]
-    key = "kl" if command == "ppo" else "loss"
-    assert gpu[key] == pytest.approx(cpu[key], abs=0.02)
+    job = {"model": tiny, "data": pairs} | more
+    cpu = train(command, **job | {"compile": False}, out=tmp_path / "cpu")[0]
+    gpu = train(command, **job, out=tmp_path / "gpu", device="cuda", precision="bf16")[0]
+    if command == "ppo":  # rounding changes its samples, and so its gradient
+        assert gpu["kl"] == pytest.approx(0, abs=0.02)
+        assert gpu["entropy"] == pytest.approx(cpu["entropy"], rel=0.1)
+    else:
+        assert gpu["loss"] == pytest.approx(cpu["loss"], abs=0.02)
+        assert gpu["grad_norm"] == pytest.approx(cpu["grad_norm"], rel=0.05)

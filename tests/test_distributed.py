@@ -23,18 +23,26 @@ from helpers import (
 
 from minirlhf import distributed
 
+ALL = """
+import weakref
+import torch.distributed as dist
+from minirlhf import commands, distributed
+
+def finish_and_check(finish=distributed.finish):
+    group = weakref.ref(dist.group.WORLD)
+    finish()
+    assert group() is None, "its threads live on, and now and then abort the exit"
+
+lines = {lines}
+for words in lines:
+    distributed.finish = finish_and_check if words is lines[-1] else lambda: None
+    commands.main(words)
+"""
+
 
 def run_on_ranks(ranks, lines, tmp_path, prelude=""):
     """One launch runs all the command lines, since starting takes longer than training."""
-    (tmp_path / "all.py").write_text(
-        f"from minirlhf import commands, distributed\n{prelude}\n"
-        "finish, distributed.finish = distributed.finish, lambda: None\n"
-        f"for words in {json.dumps(lines)}:\n    commands.main(words)\n"
-        "import torch, weakref\n"
-        "group = weakref.ref(torch.distributed.group.WORLD)\n"
-        "finish()\n"
-        "assert group() is None, 'its threads live on, and now and then abort the exit'\n"
-    )
+    (tmp_path / "all.py").write_text(prelude + ALL.format(lines=json.dumps(lines)))
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     line = [*launcher(ranks), tmp_path / "all.py"]
     finish(subprocess.Popen(line, stderr=subprocess.PIPE, env=env, text=True))
@@ -67,8 +75,8 @@ def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs,
         "ppo": ("ppo", {"ptx_data": data, "minibatches": 4, "critic": tiny}),
         "grpo": ("ppo", {"advantage": "grpo", "batch_size": 8}),
         "lora": ("ppo", {"lora_rank": 2, "critic": tiny}),
-        "kept": ("ppo", {"minibatches": 1, "ppo_epochs": 2, "critic": tiny}),
         "t5": ("dpo", {"model": stored_model("flan-t5", tmp_path / "flan")}),
+        "kept": ("ppo", {"minibatches": 1, "ppo_epochs": 2, "critic": tiny}),
     }
     lines = []
     for name, (command, flags) in jobs.items():
