@@ -142,8 +142,8 @@ def product_rate(device: str, precision: str) -> float:
     """FLOP a second in the best of several large matrix products."""
     size, dtype = (2048 if device == "cpu" else 8192), torch.bfloat16
     x = torch.randn(size, size, device=device, dtype=dtype if precision == "bf16" else None)
-    times = []
-    for _ in range(10):
+    times: list[float] = []
+    while len(times) < 10 and sum(times) < 5:  # emulated bf16 is very slow
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         times.append(time.perf_counter() - start)
