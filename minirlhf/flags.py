@@ -191,5 +191,5 @@ def _argument_kind(hint: Any) -> dict[str, Any]:
     if get_origin(hint) is Literal:
         return {"choices": get_args(hint)}
     if get_origin(hint) is list:
-        return {"nargs": "+", "action": "extend", "type": get_args(hint)[0], "metavar": "TEXT"}
+        return {"nargs": "+", "action": "extend", **_argument_kind(get_args(hint)[0])}
     return {"type": hint, "metavar": {int: "N", float: "X"}.get(hint, "TEXT")}
