@@ -30,7 +30,8 @@ from minirlhf.run import Run
 
 @dataclass(kw_only=True)
 class Config(TrainSettings):
-    lr: float = learning_rate(1e-5)
+    lr: float = learning_rate(1e-5, 5e-7)
+    reference: str | None = flag(None, "pi_ref (default: --model)", on_resume="model")
     beta: float = flag(0.1, "higher keeps the policy nearer to where it started", above=0)
     loss: Literal["sigmoid", "ipo"] = flag("sigmoid", "DPO's own loss, or IPO's bounded one")
     label_smoothing: float = flag(0.0, "chance that a label is wrong", at_least=0, below=0.5)
@@ -46,7 +47,7 @@ def train(cfg: Config, run: Run) -> None:
     runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
     data = load_rows(cfg, tokenizer, "pair")
     policy = runtime.load(cfg.model, role="policy")
-    reference = policy.frozen()
+    reference = runtime.load_reference(cfg.reference, policy) if cfg.reference else policy.frozen()
     optimizer = Optimizer(runtime, [policy], cfg.lr, data.steps)
 
     # The reference never changes, so it runs once for each pair, when that pair is first used.
@@ -60,13 +61,14 @@ def train(cfg: Config, run: Run) -> None:
             table[[numbers[i] for i in new]] = logp.view(-1, 2).cpu()
         return partial(pair_loss, cfg, policy, table[numbers].flatten().to(runtime.device))
 
-    run.begin(data, optimizer, known=known, known_held_out=known_held_out)
+    def held_out() -> dict[str, float]:
+        loss = loss_for(data.held_out, known_held_out, list(range(len(data.held_out))))
+        return evaluate(runtime, loss, data.held_out)
+
+    run.begin(data, optimizer, held_out, known=known, known_held_out=known_held_out)
     for step in run.steps():
         rows = data.batch(step)
         run.log(optimizer.update(step, loss_for(rows, known, data.numbers(step)), rows))
-        if run.time_to_evaluate:
-            loss = loss_for(data.held_out, known_held_out, list(range(len(data.held_out))))
-            run.log(evaluate(runtime, loss, data.held_out), "eval_")
     run.export("model", policy, tokenizer)
 
 

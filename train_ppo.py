@@ -18,14 +18,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from minirlhf import losses, ppo
+from minirlhf import defaults, losses, ppo
 from minirlhf.batch import Batch, length_mask
 from minirlhf.console import UserError
 from minirlhf.critic import Critic, load_critic
 from minirlhf.data.dataset import load_queries, load_texts
 from minirlhf.data.encode import Query
 from minirlhf.ema import EMA
-from minirlhf.flags import REWARD_HELP, RewardSettings, TrainSettings, flag, learning_rate
+from minirlhf.flags import CHOSEN, REWARD_HELP, RewardSettings, TrainSettings, flag, learning_rate
 from minirlhf.launch import launch
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
@@ -47,24 +47,27 @@ DEFAULT_STEPS = 100
 @dataclass(kw_only=True)
 class Config(RewardSettings, TrainSettings):
     model: str = flag("distilbert/distilgpt2", "the starting policy", on_resume="model")
-    data: list[str] = flag([OPENINGS], "files of prompts", on_resume="files")
-    reward: list[str] = flag([SENTIMENT], REWARD_HELP, on_resume="reward")
+    data: list[str] = flag([], "files of prompts (default: film reviews')", on_resume="files")
+    reward: list[str] = flag([], REWARD_HELP, on_resume="reward")
+    reference: str | None = flag(None, "what KL is from (default: --model)", on_resume="model")
     critic: str | None = flag(None, "a model for the critic (default: a head)", on_resume="model")
     epochs: float | None = flag(
         None, f"passes over the prompts (default: {DEFAULT_STEPS} steps)", above=0
     )
     batch_size: int = flag(32, "responses in a step, over all processes", above=0)
-    lr: float = learning_rate(5e-5)
-    eval_fraction: float = flag(0.1, "share held out; 0 turns it off", at_least=0, below=1)
+    lr: float = learning_rate(5e-5, 1e-6)
+    adam_eps: float = flag(1e-5, "a gradient well under this barely moves its weight", above=0)
 
-    max_new_tokens: int = flag(16, "the longest response", above=0)
+    max_new_tokens: int = flag(CHOSEN, "the longest response (default: suits the model)", above=0)
+    long_prompts: Literal["drop", "cut"] = flag("drop", "those with no room for a response")
     temperature: float = flag(1.0, "of sampling, and of every log-prob", above=0)
     normalize_reward: bool = flag(True, "scale scores to mean 0 and deviation 1 at the start")
     unfinished_penalty: float = flag(0.0, "taken from the scaled score of a response with no EOS")
     length_bonus: float = flag(0.0, "added to the scaled score for each token")
+    hold_length: bool = flag(CHOSEN, "steer to the starting length (default: suits the reward)")
 
-    kl_coef: float | None = flag(None, "beta at first (default: suits --kl-target)", at_least=0)
-    kl_target: float = flag(5.5, "nats per response to steer to; 0 fixes beta", at_least=0)
+    kl_coef: float = flag(CHOSEN, "beta at first (default: suits the reward)", at_least=0)
+    kl_target: float = flag(CHOSEN, "nats per response to steer to; 0 fixes beta", at_least=0)
     kl_horizon: float | None = flag(
         None,
         "responses in which beta drifts by up to 20% (default: 10 steps, or 5% of the run)",
@@ -92,12 +95,13 @@ class Config(RewardSettings, TrainSettings):
     def group(self) -> int:
         return self.group_size or (1 if self.advantage == "gae" else 4)
 
-    @property
-    def starting_beta(self) -> float:
-        """KL settles in proportion to 1 / beta^2. Starting near there limits overshoot."""
-        return 0.25 / (self.kl_target or 5) ** 0.5 if self.kl_coef is None else self.kl_coef
-
     def __post_init__(self) -> None:
+        if not self.data and not self.reward:
+            self.data, self.reward = [OPENINGS], [SENTIMENT]
+            self.choose("max_new_tokens", 16, "for film reviews")
+        if not self.data or not self.reward:
+            missing = "--reward" if self.data else "--data"
+            raise UserError(f"{missing} is required, unless both --data and --reward are left out")
         super().__post_init__()
         if not self.steps and not self.epochs:
             self.steps = DEFAULT_STEPS
@@ -112,25 +116,31 @@ class Config(RewardSettings, TrainSettings):
 def train(cfg: Config, run: Run) -> None:
     runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
     data = load_queries(cfg, tokenizer, cfg.max_new_tokens, cfg.group)
-    texts = load_texts(cfg.ptx_data, cfg, tokenizer, data.step_tokens / cfg.minibatches)
     reward = Reward(cfg.reward, runtime, cfg)
     critic = None
     if cfg.advantage == "gae":
         critic = load_critic(cfg.critic, cfg, tokenizer, runtime, cfg.normalize_reward)
     policy = runtime.load(cfg.model, role="policy")
-    reference = policy.frozen()
+    start = policy.frozen()
+    reference = runtime.load_reference(cfg.reference, policy) if cfg.reference else start
     ema = EMA(policy, cfg.ema_decay) if cfg.ema_decay else None
+    defaults.suit_answers(cfg, runtime, data, tokenizer, start)
+    texts = load_texts(cfg.ptx_data, cfg, tokenizer, data.step_tokens / cfg.minibatches)
 
+    # Samples of the starting model fix the scales of the reward, the critic and the penalties.
     collect = partial(collect_rollout, cfg, runtime, tokenizer, reward, reference)
-    models = {"start": reference, "policy": policy} | ({"ema": ema.average} if ema else {})
-    monitor = Monitor(run, data, tokenizer, collect, models, cfg.kl_target, cfg.guard)
+    models = {"start": start, "policy": policy} | ({"ema": ema.average} if ema else {})
+    monitor = Monitor(run, data, tokenizer, collect, models, reward)
     scale = ppo.RewardScale.fit(monitor.start.scores) if cfg.normalize_reward else ppo.RewardScale()
     if critic:
         critic.calibrate(runtime, policy, monitor.start.rows)
+    length = monitor.start.metrics()["length"]
+    defaults.suit_reward(cfg, reward.learned, length)
     horizon = cfg.kl_horizon or cfg.batch_size * max(10, data.steps / 20)
-    kl = ppo.KLController(cfg.starting_beta, cfg.kl_target, horizon, stiffness=4)
+    kl = ppo.KLController(cfg.kl_coef, cfg.kl_target, horizon, stiffness=4)
+    hold = ppo.LengthController.holding(length, horizon) if cfg.hold_length else None
     optimizer = Optimizer(runtime, [policy, critic] if critic else [policy], cfg.lr, data.steps)
-    run.begin(data, optimizer, ema=ema, kl=kl, scale=scale, monitor=monitor)
+    run.begin(data, optimizer, ema=ema, kl=kl, hold=hold, scale=scale, monitor=monitor)
 
     for step in run.steps():
         # 1. Sample and score.
@@ -138,7 +148,8 @@ def train(cfg: Config, run: Run) -> None:
         rollout = collect(policy, data.batch(step), draws, cfg.group, critic, to_train=True)
 
         # 2. Estimate how much better than expected each token turned out.
-        advantages, returns = estimate_advantages(cfg, rollout, scale(rollout.scores), kl.coef)
+        scores = scale(rollout.scores) + (hold.bonus(rollout.mask.sum(-1).cpu()) if hold else 0)
+        advantages, returns = estimate_advantages(cfg, rollout, scores, kl.coef)
 
         # 3. Update the policy and the critic, a minibatch at a time.
         loss = partial(ppo_loss, cfg, policy, critic, rollout, advantages, returns)
@@ -157,6 +168,8 @@ def train(cfg: Config, run: Run) -> None:
 
         # 4. Adapt the KL coefficient, and average the weights.
         kl.update(metrics["kl"], cfg.batch_size)
+        if hold:
+            hold.update(metrics["length"], cfg.batch_size)
         if ema:
             ema.update()
         run.log(metrics)
@@ -190,9 +203,8 @@ def collect_rollout(
     if policy is not reference:  # they are one only when the starting model is measured
         ref_logp = runtime.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
 
-    responses = [response for row in rows for response in row.responses]
-    finished = torch.tensor([response[-1] in tokenizer.stop_ids for response in responses])
-    mask = length_mask([len(response) for response in responses]).to(runtime.device)
+    finished = torch.tensor([sample.finished for sample in samples])
+    mask = length_mask([len(ids) for row in rows for ids in row.responses]).to(runtime.device)
     return Rollout(rows, samples, scoring(), finished, mask, logp, ref_logp, values)
 
 

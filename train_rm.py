@@ -3,12 +3,12 @@
     python train_rm.py --model distilbert/distilgpt2 --data pairs.jsonl --out runs/rm
     torchrun --nproc-per-node 8 train_rm.py ...
 
-If eval_accuracy is no better than eval_length_accuracy, which is how often the longer response
-wins, the model may have learnt nothing but length.
+As it ends, it says if the model is no better on held-out pairs than chance, or than their lengths.
 """
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from minirlhf import losses
@@ -18,18 +18,22 @@ from minirlhf.flags import TrainSettings, learning_rate
 from minirlhf.launch import launch
 from minirlhf.optim import Optimizer, evaluate
 from minirlhf.pretrained import load_tokenizer
+from minirlhf.rewards.record import record_training
 from minirlhf.run import Run
+from minirlhf.runtime import generator
 
 
 @dataclass(kw_only=True)
 class Config(TrainSettings):
-    lr: float = learning_rate(1e-4)
+    lr: float = learning_rate(1e-4, 1e-5)
 
 
 def train(cfg: Config, run: Run) -> None:
     tokenizer = load_tokenizer(cfg.model, "new score")
     data = load_rows(cfg, tokenizer, "pair", scored=True)
     model = run.runtime.load(cfg.model, "new score")
+    if not (head := model.score.weight.data).any():  # through zeros, no gradient reaches the blocks
+        head.copy_(0.02 * torch.randn(head.shape, generator=generator(cfg.seed, 0)))
     optimizer = Optimizer(run.runtime, [model], cfg.lr, data.steps)
 
     def loss(batch: Batch) -> dict[str, Tensor]:
@@ -43,11 +47,10 @@ def train(cfg: Config, run: Run) -> None:
             "margin": chosen - rejected,
         }
 
-    run.begin(data, optimizer)
+    run.begin(data, optimizer, lambda: evaluate(run.runtime, loss, data.held_out))
     for step in run.steps():
         run.log(optimizer.update(step, loss, data.batch(step)))
-        if run.time_to_evaluate:
-            run.log(evaluate(run.runtime, loss, data.held_out), "eval_")
+    record_training(model, cfg.max_length, run.evaluation())
     run.export("model", model, tokenizer)
 
 

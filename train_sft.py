@@ -23,7 +23,7 @@ from minirlhf.run import Run
 
 @dataclass(kw_only=True)
 class Config(TrainSettings):
-    lr: float = learning_rate(1e-4)
+    lr: float = learning_rate(1e-4, 2e-5)
 
 
 def train(cfg: Config, run: Run) -> None:
@@ -36,11 +36,9 @@ def train(cfg: Config, run: Run) -> None:
         """A value for each token. The optimiser takes the mean."""
         return {"loss": losses.sft_loss(logprobs(model, batch), batch.mask)}
 
-    run.begin(data, optimizer)
+    run.begin(data, optimizer, lambda: evaluate(run.runtime, loss, data.held_out))
     for step in run.steps():
         run.log(optimizer.update(step, loss, data.batch(step)))
-        if run.time_to_evaluate:
-            run.log(evaluate(run.runtime, loss, data.held_out), "eval_")
     run.export("model", model, tokenizer)
 
 

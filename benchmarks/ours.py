@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from math import prod
@@ -28,12 +29,12 @@ def timed(work: Work, steps: Iterable[int]) -> Iterator[int]:
             with profile(record_shapes=True) as profiler:
                 yield step
             clock.report(**summary(profiler, work.device))
-            raise SystemExit
+            os._exit(0)
         yield step
         clock.tick()
         if step == work.steps and not work.profile:
             clock.report()
-            raise SystemExit
+            os._exit(0)
 
 
 def summary(profiler: profile, device: str) -> dict[str, object]:
@@ -75,7 +76,7 @@ def train(work: Work, settings: dict[str, object]) -> None:
     settings |= {"save_every": work.steps + 2}
     if work.task in ONLINE:
         settings |= {"reward": [work.reward], "max_new_tokens": work.new_tokens, "ema_decay": 0}
-        settings |= {"ppo_epochs": EPOCHS, "minibatches": 1}
+        settings |= {"ppo_epochs": EPOCHS, "minibatches": 1, "hold_length": False}
         if work.task == "ppo":
             settings |= {"critic": work.reward}
         else:

@@ -68,18 +68,12 @@ class Clock:
 
 def write_rows(work: Work, data: str | None, lengths: list[int] | None, limit: int) -> None:
     """Plain-text rows that need no truncating. Every step gets a like spread of lengths."""
-    from minirlhf.data.records import read_records
     from minirlhf.pretrained import load_tokenizer
 
     tokenizer, draws = load_tokenizer(work.model), np.random.default_rng(0)
     wanted = (work.steps + 1) * work.prompts  # one more step is profiled
     if data:
-        texts = [
-            [record.prompt, *record.responses]
-            if isinstance(record.prompt, str)
-            else [_transcript(record.prompt), *(" " + text for text in record.responses)]
-            for record in read_records([data], "pair", [], Counter())
-        ]
+        texts = plain_texts(data)
     else:  # with no lengths given, they are spread much as HH-RLHF's are
         sizes = draws.lognormal([4.6, 3.9, 3.8], 0.75, (20 * wanted, 3)).astype(int) + 1
         sizes = [[lengths[0], lengths[1] - 1, lengths[1] - 1]] * wanted if lengths else sizes
@@ -100,6 +94,18 @@ def write_rows(work: Work, data: str | None, lengths: list[int] | None, limit: i
         for step in steps.T:
             for number in draws.permutation(step):
                 file.write(json.dumps(dict(zip(names, spread[number], strict=False))) + "\n")
+
+
+def plain_texts(data: str) -> list[list[str]]:
+    """The prompt, chosen and rejected of each pair in a file, with no need of a template."""
+    from minirlhf.data.records import read_records
+
+    return [
+        [record.prompt, *record.responses]
+        if isinstance(record.prompt, str)
+        else [_transcript(record.prompt), *(" " + text for text in record.responses)]
+        for record in read_records([data], "pair", [], Counter())
+    ]
 
 
 def _transcript(messages: list[dict[str, str]]) -> str:

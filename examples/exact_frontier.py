@@ -25,9 +25,9 @@ def path_of(words: list[str], task: ExactTask) -> list[Measurement]:
     path = []
 
     class MeasuredRun(Run):
-        def begin(self, data, optimizer, **state) -> None:
+        def begin(self, data, optimizer, *rest, **state) -> None:
             self.policy = optimizer.models[0]
-            super().begin(data, optimizer, **state)
+            super().begin(data, optimizer, *rest, **state)
 
         def steps(self) -> Iterator[int]:
             for step in super().steps():

@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_left
+from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -35,6 +36,11 @@ def plain_text(prompt: Prompt) -> str:
     if len(prompt) == 1:
         return prompt[0]["content"]
     return "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in prompt)
+
+
+def as_messages(prompt: Prompt) -> Messages:
+    """A copy of the conversation. A plain prompt is a user's message."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else deepcopy(prompt)
 
 
 def shared_length(a: str, b: str) -> int:

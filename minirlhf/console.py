@@ -20,16 +20,17 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 class Stop(Exception):
     """An end that needs a message and an exit status, and no traceback."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, everywhere: bool = False) -> None:
         super().__init__(message)
         self.status = status
+        self.everywhere = everywhere  # all processes raise it together, so they can still talk
 
 
 class UserError(Stop):
     """A mistake that the user can mend. The message names the cause and the mend."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, status=2)
+    def __init__(self, message: str, everywhere: bool = False) -> None:
+        super().__init__(message, 2, everywhere)
 
 
 def printable(text: str) -> str:

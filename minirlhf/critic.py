@@ -4,11 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from minirlhf.batch import Batch, Row, pack
-from minirlhf.console import UserError
 from minirlhf.flags import TrainSettings
 from minirlhf.model import Transformer
 from minirlhf.ppo import RewardScale
-from minirlhf.pretrained import load_config, load_tokenizer
+from minirlhf.pretrained import load_config
 from minirlhf.runtime import Runtime
 from minirlhf.tokenizer import Tokenizer
 
@@ -70,11 +69,5 @@ def load_critic(
     policy = load_config(cfg.model)
     if name is None:
         return HeadCritic(policy.embed_width).to(runtime.device)
-    config = load_config(name, "new score")
-    theirs, ours = (t.files.tokenizer.get_vocab() for t in (load_tokenizer(name), tokenizer))
-    if not ours.items() <= theirs.items() or config.vocab_size < policy.vocab_size:
-        raise UserError(f"--critic {name} needs the policy's vocabulary: give another, or none")
-    if config.context < min(cfg.max_length, policy.context):
-        raise UserError(f"--critic {name} reads {config.context} tokens: set --max-length to that")
     model = runtime.load(name, "new score", "critic")
     return ModelCritic(model, normalize).to(runtime.device)

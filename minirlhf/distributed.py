@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from minirlhf.console import UserError
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -64,8 +66,17 @@ def my_share(costs: Sequence[int]) -> list[int]:
 
 
 def share(work: Callable[[list[int]], Sequence[R]], costs: Sequence[int]) -> list[R]:
-    """Each process runs `work` on its items' numbers, and all get every item's result."""
-    mine = my_share(costs)
-    done = dict(zip(mine, work(mine), strict=True)) if mine else {}
-    results = {number: result for part in gather(done) for number, result in part.items()}
+    """Each process runs `work` on its items' numbers, and all get every item's result.
+
+    If one meets a UserError, all raise it, and so can save the run together.
+    """
+    mine, failure = my_share(costs), ""
+    try:
+        done = dict(zip(mine, work(mine), strict=True)) if mine else {}
+    except UserError as error:
+        done, failure = {}, str(error)
+    parts, failures = zip(*gather((done, failure)), strict=True)
+    if any(failures):
+        raise UserError(next(filter(None, failures)), everywhere=True)
+    results = {number: result for part in parts for number, result in part.items()}
     return [results[number] for number in range(len(costs))]

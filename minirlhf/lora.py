@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from minirlhf import hub
 from minirlhf.families import family_of
 from minirlhf.model import Linear, Transformer
+from minirlhf.tokenizer import Tokenizer
 from minirlhf.weights import as_stored, their_pieces
 
 ALPHA = 32  # s = ALPHA / rank, so that one learning rate suits every rank
@@ -58,8 +59,13 @@ def adapters(model: Transformer) -> dict[str, Adapted]:
     return {name: m for name, m in model.named_modules() if isinstance(m, Adapted)}
 
 
-def save_adapter(model: Transformer, folder: Path) -> None:
-    """A folder for peft. Matrices that we stack, such as q, k and v, each get a copy of one A."""
+def save_adapter(
+    model: Transformer, folder: Path, tokenizer: Tokenizer, home: Path | None = None
+) -> None:
+    """A folder for peft. Matrices that we stack, such as q, k and v, each get a copy of one A.
+
+    `home` is where the folder will be, if it is being written under another name.
+    """
     config, family = model.config, family_of(model.config.source)
     weights, targets = {}, []
     for name, layer in adapters(model).items():
@@ -70,11 +76,35 @@ def save_adapter(model: Transformer, folder: Path) -> None:
     if config.outputs:
         weights["score.weight"] = model.score.weight.detach()
     folder.mkdir()
+    tokenizer.save(folder)
+    base = model.origin
+    if config.outputs and config.source.get("pad_token_id") in tokenizer.stop_ids:
+        _write_base(model, tokenizer, folder)
+        base = str((home or folder).resolve() / "base")
     weights = {f"base_model.model.{key}": w.contiguous().cpu() for key, w in weights.items()}
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     task = "SEQ_CLS" if config.outputs else "SEQ_2_SEQ_LM" if family.encoder else "CAUSAL_LM"
     settings: dict[str, object]
-    settings = {"peft_type": "LORA", "task_type": task, "base_model_name_or_path": model.origin}
+    settings = {"peft_type": "LORA", "task_type": task, "base_model_name_or_path": base}
     settings |= {"r": len(layer.a), "lora_alpha": ALPHA, "target_modules": targets}
     settings |= {"fan_in_fan_out": family.transposed}
     hub.write_json(folder / "adapter_config.json", settings)
+
+
+def _write_base(model: Transformer, tokenizer: Tokenizer, adapter: Path) -> None:
+    """Links to the base's weights, beside a config in which EOS is not the padding.
+
+    transformers reads a score at the last id that isn't padding, and an adapter can't say which
+    that is. Any other special token will do. With none, rows have to be scored one at a time.
+    """
+    (base := adapter / "base").mkdir()
+    files = hub.weight_files(model.origin)
+    for file in (*files, *files[0].parent.glob("*.index.json")):
+        (base / file.name).symlink_to(file.resolve())
+    spare = [n for n in tokenizer.special if n not in tokenizer.stop_ids]
+    pad = next((n for n in spare if n < model.config.vocab_size), None)
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    source = {key: value for key, value in model.config.source.items() if key != "auto_map"}
+    hub.write_json(base / "config.json", source | labels | {"pad_token_id": pad})
+    for folder in (adapter, base):
+        tokenizer.save(folder, pad=None if pad is None else tokenizer.special[pad])

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import torch
 
-from minirlhf import distributed, ppo
+from minirlhf import ppo
 from minirlhf.chat import plain_text
 from minirlhf.console import Stop, print_side_by_side, say
 from minirlhf.data.dataset import HELD_OUT_PROMPTS, Data
@@ -15,13 +16,16 @@ from minirlhf.data.encode import Query
 from minirlhf.guard import PATIENCE, Guard, LengthWatch
 from minirlhf.model import Transformer
 from minirlhf.pretrained import load_model
+from minirlhf.rewards import Reward
 from minirlhf.rollout import Rollout
 from minirlhf.run import Run
 from minirlhf.runtime import generator
+from minirlhf.stats import shown
 from minirlhf.tokenizer import Tokenizer
 
 Collect = Callable[[Transformer, Sequence[Query], torch.Generator, int], Rollout]
 SHOWN = 6  # responses of each evaluation that are logged
+EVIDENCE = 128  # responses on which a policy is found to have collapsed
 
 
 class Monitor:
@@ -32,91 +36,126 @@ class Monitor:
         tokenizer: Tokenizer,
         collect: Collect,
         models: dict[str, Transformer],  # "start", "policy" and, if there is one, "ema"
-        kl_target: float,
-        guarding: bool,
+        reward: Reward,
     ) -> None:
         self.run, self.data, self.tokenizer, self.collect = run, data, tokenizer, collect
-        self.models, self.guarding = models, guarding
-        self.start = self._sample_training_prompts(models["start"])
-        if ppo.constant(scores := self.start.scores):
-            say(
-                f"Warning: {len(scores)} samples of the starting model all scored {scores[0]:g}. "
-                "There is no signal to learn from until one differs. Try SFT first, a reward with "
-                "partial credit, or a larger --max-new-tokens or --batch-size."
-            )
-        self.guard = Guard.from_start(self.start, kl_target)
-        self.lengths = LengthWatch(self.guard.start_length)
+        self.models, self.reward = models, reward
+        self.cfg: Any = run.cfg  # PPO's, with its `guard` and `kl_target`
+        self.start = self._sample(models["start"])
+        self._describe_start()
+        self.guard = Guard(self.start, reward)
+        self.lengths = LengthWatch(median(map(len, self.start.responses)))
+        self.streak = 0  # steps in a row that have shown a sign
         self.best_reward, self.best = -math.inf, ""  # and whose it is
-        self.unsaved = ""  # that model's name, until it is exported
         self.latest: dict[str, dict[str, Any]] = {}  # each model's last evaluation
+        run.review = self._review
 
     def after_step(self, rollout: Rollout) -> None:
         if halved := self.lengths.watch(rollout):
             say(halved)
             self.run.note("shorter", halved)
-        signs = self.guard.watch(rollout)
-        if signs and (self.guarding or max(self.guard.streaks.values()) == PATIENCE):
-            self._collapsed(signs)
-        if self.run.time_to_evaluate:
-            if not self.latest:
-                self._evaluate("start")
-            self.run.log(self._evaluate("policy"), "eval_")
-            if "ema" in self.models:
-                self.run.log(self._evaluate("ema"), "eval_ema_")
-            self._export_best()
+        self.streak = self.streak + 1 if self.guard.signs(rollout, self.cfg.kl_target) else 0
 
     def finish(self) -> None:
-        """Export the result, unless it collapsed too late for that to count as lasting."""
-        policy = self.models["policy"]
-        if signs := self.guard.tripped(self._sample_training_prompts(policy)):
+        """Export the result, unless it has collapsed."""
+        if signs := self._judge("policy"):
             self._collapsed(signs)
+        # It has passed the guard, so it is fit to be the best.
+        if "policy" in self.latest and self._offer("policy"):
+            self.run.mark()
+        self.reward.tell_cuts()
         self._export_ema()
-        self.run.export("model", policy, self.tokenizer)
+        self.run.export("model", self.models["policy"], self.tokenizer)
         if self.latest and self.run.writes:
             names = list(self.latest)
             for lines in zip(*(self.latest[name]["samples"] for name in names), strict=True):
                 columns = [(f"{x['model']} ({x['reward']:+.2f})", x["response"]) for x in lines]
                 print_side_by_side(plain_text(lines[0]["prompt"])[-300:], columns)
             means = [(name, self.latest[name]["summary"]) for name in names]
-            print_side_by_side("All held-out prompts", means)
+            print_side_by_side("All held-out prompts, with standard errors", means)
+            print(f"\nbest/ holds {self.best}.")
 
-    def _sample_training_prompts(self, model: Transformer) -> Rollout:
-        """Enough for steady statistics, at the cost of about one step."""
-        prompts = replace(self.data, batch_size=min(max(4 * self.run.cfg.batch_size, 32), 128))
-        return self.collect(model, prompts.batch(1), generator(self.data.seed, 0, 1), 1)
+    def _describe_start(self) -> None:
+        scores, cut = self.start.scores, int((~self.start.finished).sum())
+        limit = f"--max-new-tokens {self.cfg.max_new_tokens}"
+        say(f"{cut} of {len(scores)} samples of the starting model were cut off at {limit}.")
+        if ppo.constant(scores):
+            say(
+                f"Warning: {len(scores)} samples of the starting model all scored {scores[0]:g}. "
+                "There is no signal to learn from until one differs. Try SFT first, a reward with "
+                "partial credit, or a larger --max-new-tokens or --batch-size."
+            )
 
-    def _evaluate(self, name: str) -> dict[str, float]:
+    def _review(self) -> None:
+        # A sign that is accounted for goes on showing, so it is looked into ever less often.
+        due = self.streak in [PATIENCE * 2**n for n in range(self.streak.bit_length())]
+        if due and (signs := self._judge("policy")):
+            self._collapsed(signs)
+        if self.run.time_to_evaluate:
+            self._evaluate([name for name in self.models if name != "start"])
+
+    def _sample(self, model: Transformer, size: int = 0, group: int = 1) -> Rollout:
+        """Always the same prompts and draws: a policy that hasn't changed can't seem to have."""
+        size = size or min(max(4 * self.cfg.batch_size, 32), EVIDENCE)  # about a step's cost
+        prompts = replace(self.data, batch_size=size).batch(1)
+        return self.collect(model, prompts, generator(self.data.seed, 0, 1), group)
+
+    def _judge(self, name: str, part: float = 1.0) -> dict[str, str]:
+        """The ways in which a model has collapsed, if any."""
+        rollout = self._sample(self.models[name])
+        if not (signs := self.guard.signs(rollout, self.cfg.kl_target, part)):
+            return {}
+        return self.guard.upheld(signs, self._sample(self.models[name], EVIDENCE // 2, group=2))
+
+    def _evaluate(self, names: list[str]) -> None:
         """Every model and step gets the same random draws, so differences are the models'."""
-        queries, model = self.data.held_out, self.models[name]
+        queries, fit = self.data.held_out, []
         group = round(HELD_OUT_PROMPTS / len(queries))
-        rollout = self.collect(model, queries, generator(self.data.seed, 0, 2), group)
-        metrics, step = rollout.metrics(), 0 if name == "start" else self.run.step
-        shown = list(zip(rollout.samples, rollout.scores.tolist(), strict=True))[::group][:SHOWN]
+        for name in ["start"] * (not self.latest) + names:
+            rollout = self.collect(
+                self.models[name], queries, generator(self.data.seed, 0, 2), group
+            )
+            figures = self._record(name, rollout, group)
+            if name != "start" and "policy" in names:
+                self.run.log(figures, "eval_" if name == "policy" else f"eval_{name}_")
+            # One that is half way to collapsing is not worth keeping.
+            suspect = self.cfg.guard and self.guard.signs(rollout, self.cfg.kl_target, part=0.5)
+            if figures["reward"] > self.best_reward and not (suspect and self._judge(name, 0.5)):
+                fit.append(name)
+        if fit:
+            self._offer(max(fit, key=lambda name: self.latest[name]["reward"]))
+
+    def _record(self, name: str, rollout: Rollout, group: int) -> dict[str, float]:
+        step = 0 if name == "start" else self.run.step
+        pairs = list(zip(rollout.samples, rollout.scores.tolist(), strict=True))[::group][:SHOWN]
         samples = [
             {"step": step, "model": name, "prompt": s.prompt, "response": s.response, "reward": r}
-            for s, r in shown
+            for s, r in pairs
         ]
         self.run.append("samples.jsonl", samples)
-        summary = "reward {reward:+.2f}, {0:.0%} above 0, KL {kl:.2f}".format(
-            (rollout.scores > 0).double().mean(), **metrics
-        )
-        self.latest[name] = {"samples": samples, "summary": summary}
-        if metrics["reward"] > self.best_reward and (
-            name == "start" or self.guard.healthy(rollout)
-        ):
-            self.best_reward = metrics["reward"]
-            self.best = f"the {name} model of step {step} ({summary})"
-            self.unsaved = name
-        return metrics
+        figures = rollout.estimates(self.reward.log_odds)
+        told = [f"reward {shown(figures, 'reward', '+.2f')}"]
+        told += [f"{shown(figures, 'above_0', '.0%')} above 0"] if self.reward.log_odds else []
+        told += [f"KL {shown(figures, 'kl', '.2f')}", f"{shown(figures, 'length', '.1f')} tokens"]
+        told += [f"{shown(figures, 'eos_rate', '.0%')} end"]
+        summary = ", ".join(told)
+        self.latest[name] = {"samples": samples, "summary": summary, "step": step}
+        self.latest[name]["reward"] = figures["reward"]
+        return figures
 
-    def _export_best(self) -> None:
-        if self.unsaved and self.run.writes:
-            model = self.models[self.unsaved]
-            if self.unsaved == "start":  # from its file, since the reference may be held in bf16
-                model = load_model(model.origin, compact=True)
-            self.run.export("best", model, self.tokenizer)
-            self.run.note("best", f"best/ holds {self.best}.")
-        self.unsaved = ""
+    def _offer(self, name: str) -> bool:
+        """Make a model that has just been evaluated the best, if it is."""
+        latest, model = self.latest[name], self.models[name]
+        if latest.get("reward", -math.inf) <= self.best_reward:
+            return False
+        self.best_reward = latest["reward"]
+        whose = "starting model" if name == "start" else f"{name} of step {latest['step']}"
+        self.best = f"the {whose} ({latest['summary']})"
+        if name == "start" and self.run.writes:  # from its file, since it may be held in bf16
+            model = load_model(model.origin, compact=True)
+        self.run.export("best", model, self.tokenizer)
+        self.run.note("best", f"best/ holds {self.best}.")
+        return True
 
     def _export_ema(self) -> None:
         if "ema" in self.models:
@@ -125,17 +164,13 @@ class Monitor:
     def _collapsed(self, signs: dict[str, str]) -> None:
         """Stop the run or, with the guard off, only note it."""
         folder, told = self.run.folder, [f"{sign}: {why}." for sign, why in signs.items()]
-        if not self.guarding:
+        if not self.cfg.guard:
             return self.run.note("collapsed", " ".join(told))
         if self.data.held_out:  # the average lags the policy, and is often still sound
-            if not self.latest:
-                self._evaluate("start")
-            if "ema" in self.models:
-                self._evaluate("ema")
-            self._export_best()
+            self._evaluate(["ema"] * ("ema" in self.models))
         self._export_ema()
         self.run.note("stopped", " ".join(told))
-        distributed.gather(None)
+        self.run.mark()
         lines = [
             f"Stopped at step {self.run.step}: the policy has collapsed, so no model/ is saved."
         ]
@@ -144,16 +179,14 @@ class Monitor:
             lines.append(f"{folder / 'best'} holds {self.best}.")
         if "ema" in self.models:
             lines.append(f"{folder / 'ema'} holds the averaged policy: read its samples first.")
-        raise Stop("\n".join([*lines, "If this is what you wanted, add --no-guard."]), status=3)
+        lines.append(f"If this is what you wanted, give --out {folder} --resume --no-guard.")
+        raise Stop("\n".join(lines), status=3, everywhere=True)
 
     def state_dict(self) -> dict[str, Any]:
-        plain = {"best_reward": self.best_reward, "best": self.best, "latest": self.latest}
-        return plain | {"guard": vars(self.guard), "lengths": vars(self.lengths)}
+        plain = {name: getattr(self, name) for name in ("best_reward", "best", "latest", "streak")}
+        return plain | {"lengths": vars(self.lengths)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best_reward, self.best, self.latest = (
-            state["best_reward"],
-            state["best"],
-            state["latest"],
-        )
-        self.guard, self.lengths = Guard(**state["guard"]), LengthWatch(**state["lengths"])
+        self.best_reward, self.best = state["best_reward"], state["best"]
+        self.latest, self.streak = state["latest"], state.get("streak", 0)
+        self.lengths = LengthWatch(**state["lengths"])

@@ -20,20 +20,19 @@ from torch.nn.parallel import DistributedDataParallel
 from minirlhf import distributed
 from minirlhf.batch import Batch, Row
 from minirlhf.console import UserError
+from minirlhf.flags import OptimizerSettings
 from minirlhf.runtime import Runtime
+from minirlhf.stats import with_errors
 
 Loss = Callable[[Batch], dict[str, Tensor]]
 
-WARM_UP = 0.05  # of the steps
-MAX_GRAD_NORM = 1.0
-# At 1e-8, Adam blows rounding errors up into full-sized steps where the true gradient is 0.
-ADAM_EPS = 1e-5
 
-
-def schedule(step: int, steps: int) -> float:
+def schedule(step: int, steps: int, warmup: float = 0.05, decay: str = "linear") -> float:
     """The share of the peak rate at a step (from 1): straight up, and then down to nearly 0."""
-    warm = math.ceil(WARM_UP * steps)
-    return min(step / warm, (steps - step + 1) / (steps - warm + 1))
+    warm = max(1, math.ceil(warmup * steps))
+    left = min(1, (steps - step + 1) / (steps - warm + 1))
+    falling = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "none": 1}[decay]
+    return min(step / warm, falling)
 
 
 class _Means:
@@ -78,10 +77,20 @@ def _count(loss: Tensor, batch: Batch, rows: Sequence[Row]) -> int:
 
 @torch.no_grad()
 def evaluate(runtime: Runtime, loss: Loss, rows: Sequence[Row]) -> dict[str, float]:
-    means = _Means()
+    """The mean of each of the loss's outputs, and its standard error."""
+    mine = []
     for batch in runtime.micro_batches(rows):
-        means.add(loss(batch), batch)
-    return means.result()
+        for name, values in loss(batch).items():
+            counts = batch.mask.sum(-1) if values.ndim == 2 else torch.ones_like(values)
+            totals = values.where(batch.mask, 0).sum(-1) if values.ndim == 2 else values
+            mine.append((name, torch.stack([totals.float(), counts.float()])))
+    sums = defaultdict(list)
+    distributed.gather(None)  # as in `_Means.result`
+    for theirs in distributed.gather([(name, part.cpu()) for name, part in mine]):
+        for name, part in theirs:
+            sums[name].append(part)
+    whole = {name: torch.cat(parts, dim=1) for name, parts in sums.items()}
+    return with_errors({name: (both[0], both[1]) for name, both in whole.items()})
 
 
 class _Weights(nn.ParameterList):
@@ -98,9 +107,13 @@ class Optimizer:
         self.runtime, self.peak_lr, self.steps = runtime, lr, steps
         self.models = nn.ModuleList(models)
         self.weights = [p for p in self.models.parameters() if p.requires_grad]
-        options: dict[str, Any] = {"lr": lr, "eps": ADAM_EPS, "weight_decay": 0, "fused": True}
+        given = runtime.settings
+        self.cfg = cfg = given if isinstance(given, OptimizerSettings) else OptimizerSettings()
+        self.updates = 0  # begun in this process
+        options: dict[str, Any] = {"lr": lr, "eps": cfg.adam_eps, "weight_decay": 0, "fused": True}
         self.adam: torch.optim.Optimizer
-        if getattr(runtime.settings, "shard_optimizer", False) and distributed.world_size() > 1:
+        self.sharded = cfg.shard_optimizer and distributed.world_size() > 1
+        if self.sharded:
             from minirlhf.sharding import ShardedAdamW  # slow to import
 
             self.adam = ShardedAdamW(self.weights, **options)
@@ -127,14 +140,20 @@ class Optimizer:
         )
         earlier, self._accumulated = self._accumulated, {}
         metrics = earlier | metrics | {"loss": metrics["loss"] + earlier.get("loss", 0)}
-        norm = nn.utils.clip_grad_norm_(self.weights, MAX_GRAD_NORM).item()
+        norm = nn.utils.clip_grad_norm_(self.weights, self.cfg.max_grad_norm or math.inf).item()
         if not math.isfinite(metrics["loss"] + norm):  # both are global, so all processes stop
             self.adam.zero_grad()
             raise UserError(
                 f"step {step} has a non-finite loss ({metrics['loss']:g}) or gradient ({norm:g}), "
-                "which was not applied. Try a lower --lr, or --precision fp32."
+                "which was not applied. Try a lower --lr, or --precision fp32.",
+                everywhere=True,
             )
-        lr = self.adam.param_groups[0]["lr"] = self.peak_lr * schedule(step, self.steps)
+        share = schedule(step, self.steps, self.cfg.warmup, self.cfg.lr_decay)
+        lr = self.adam.param_groups[0]["lr"] = self.peak_lr * share
+        self.updates += 1
+        if self.cfg.weight_decay:  # AdamW's, but sparing biases and the gains of norms
+            for matrix in (weight for weight in self.weights if weight.ndim > 1):
+                matrix.detach().mul_(1 - lr * self.cfg.weight_decay)
         self.adam.step()
         # DDP's buckets stay anyway, and gradients that are views of them take no more memory.
         self.adam.zero_grad(set_to_none=distributed.world_size() == 1)

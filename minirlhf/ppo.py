@@ -5,7 +5,9 @@ and reward, and the value of the state before it. EOS is a token like any other.
 the mask is never read, even if it is NaN, and results are 0 there.
 """
 
+import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -118,6 +120,7 @@ class KLController:
     # the coefficient also follows recent KL to this power, like a spring: at once, and both ways.
     stiffness: float = 0.0
     recent_kl: float = 0.0
+    slack: ClassVar[float] = 0.9  # under this share of the target, the spring does nothing
 
     def update(self, kl: float, responses: int) -> None:
         """`kl` is summed over a response and averaged over the `responses` of the whole step."""
@@ -128,7 +131,23 @@ class KLController:
             self.coef *= self._spring() / before
 
     def _spring(self) -> float:
-        return min(max(self.recent_kl / self.target, 0.9), 2) ** self.stiffness
+        return min(max(self.recent_kl / self.target, self.slack), 2) ** self.stiffness
+
+
+@dataclass
+class LengthController(KLController):
+    """The same rule, fed the mean length. It must push both ways, so the price is log(coef)."""
+
+    slack: ClassVar[float] = 0.5
+
+    @classmethod
+    def holding(cls, length: float, horizon: float) -> "LengthController":
+        return cls(1.0, length, horizon, stiffness=4, recent_kl=length)
+
+    def bonus(self, lengths: Tensor) -> Tensor:
+        """[batch]: what to add to the scores of responses of these lengths."""
+        spread = self.target / 2  # about that of the starting lengths, as 1 is of the scaled scores
+        return -math.log(self.coef) * (lengths - self.target) / spread
 
 
 def constant(scores: Tensor) -> bool:

@@ -73,6 +73,19 @@ def load_tokenizer(name: str | Path, head: Head | None = None) -> Tokenizer:
     return kind(hub.model_folder(name), config.context)
 
 
+def check_companion(flag: str, name: str, head: Head, policy: str, max_length: int) -> None:
+    """A critic or a reference is given the policy's ids, and must read them as the policy does."""
+    config, ours = load_config(name, head), load_config(policy)
+    theirs, known = (load_tokenizer(n) for n in (name, policy))
+    same = known.files.tokenizer.get_vocab().items() <= theirs.files.tokenizer.get_vocab().items()
+    if not same or config.vocab_size < ours.vocab_size:
+        raise UserError(f"{flag} {name} needs the policy's vocabulary: give another, or none")
+    if head == "language" and theirs.continues != known.continues:
+        raise UserError(f"{flag} {name} and the policy must both be decoders, or both T5s")
+    if config.context < min(max_length, ours.context):
+        raise UserError(f"{flag} {name} reads {config.context} tokens: set --max-length to that")
+
+
 def load_any_tokenizer(name: str | Path) -> Tokenizer:
     """The tokenizer of a model that runs elsewhere, which may be of any family."""
     folder = hub.model_folder(name, needs_config=False)

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from minirlhf import ppo
 from minirlhf.batch import Row
 from minirlhf.data.encode import Query
+from minirlhf.losses import sequence_logprobs
 from minirlhf.rewards import Sample
+from minirlhf.stats import Sums, with_errors
 from minirlhf.tokenizer import Tokenizer
 
 
@@ -38,20 +40,46 @@ class Rollout:
         return ppo.response_kl(self.logprobs, self.reference_logprobs, self.mask).mean().item()
 
     def metrics(self) -> dict[str, float]:
-        return {name: scores.mean().item() for name, scores in self.rewards.items()} | {
-            "kl": self.kl,
-            # On the policy's own samples, the mean of -log pi estimates its entropy per token.
-            "entropy": -ppo.masked_mean(self.logprobs, self.mask).item(),
-            "length": fmean(map(len, self.responses)),
-            "eos_rate": self.finished.double().mean().item(),
-            "repetition": fmean(map(repetition, self.responses)),
+        sums = self._sums().items()
+        return {name: (totals.sum() / counts.sum()).item() for name, (totals, counts) in sums}
+
+    def estimates(self, log_odds: bool = False) -> dict[str, float]:
+        """The metrics with their standard errors. A prompt's responses count as one draw."""
+        sums = self._sums()
+        if log_odds:
+            sums["above_0"] = (self.scores > 0).double(), torch.ones(len(self.scores))
+        draws = len(self.rows) if len(self.rows) > 1 else len(self.scores)
+        return with_errors(
+            {
+                k: (t.view(draws, -1).sum(-1), c.view(draws, -1).sum(-1))
+                for k, (t, c) in sums.items()
+            }
+        )
+
+    def _sums(self) -> dict[str, Sums]:
+        lengths = self.mask.sum(-1).cpu().double()
+        each = self.rewards | {
+            "kl": ppo.response_kl(self.logprobs, self.reference_logprobs, self.mask),
+            "length": lengths,
+            "eos_rate": self.finished,
+            "repetition": torch.tensor(list(map(repetition, self.responses))),
         }
+        sums = {name: (x.cpu().double(), torch.ones_like(lengths)) for name, x in each.items()}
+        # On the policy's own samples, the mean of -log pi estimates its entropy per token.
+        surprise = -sequence_logprobs(self.logprobs, self.mask).cpu().double()
+        return sums | {"entropy": (surprise, lengths)}
 
 
 def as_text(queries: Sequence[Query], rows: Sequence[Row], tokenizer: Tokenizer) -> list[Sample]:
     return [
-        Sample(r.prompt, tokenizer.decode(response, r.prompt), r.columns, tokenizer.continues)
-        for r, row in zip((query.record for query in queries), rows, strict=True)
+        Sample(
+            record.prompt,
+            tokenizer.decode(response, record.prompt),
+            record.columns,
+            tokenizer.continues,
+            finished=response[-1] in tokenizer.stop_ids,
+        )
+        for record, row in zip((query.record for query in queries), rows, strict=True)
         for response in row.responses
     ]
 

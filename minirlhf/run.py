@@ -1,4 +1,8 @@
-"""A training run: its folder, its log, and the checkpoints between its steps."""
+"""A training run: its steps, its log, and the checkpoints between them.
+
+A step has two parts: the script's, which trains, and a review, which evaluates. After each the run
+notes its state. Whatever then goes wrong, that state is what it saves.
+"""
 
 import json
 import math
@@ -6,9 +10,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import MISSING, asdict, fields
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -16,27 +20,37 @@ from types import FrameType
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
-from minirlhf import __version__, checkpoint, distributed, hub, lora, regions
+from minirlhf import __version__, checkpoint, defaults, distributed, identity, previous, regions
 from minirlhf.console import Stop, UserError, progress, say
 from minirlhf.data.dataset import Data
-from minirlhf.flags import TrainSettings, option
+from minirlhf.flags import TrainSettings
+from minirlhf.folder import Folder
 from minirlhf.model import Transformer
 from minirlhf.optim import Optimizer
-from minirlhf.pretrained import save_model
 from minirlhf.runtime import Runtime
+from minirlhf.stats import shown
 from minirlhf.tokenizer import Tokenizer
 from minirlhf.trackers import TRACKERS, Tracker
 
-LOGS = ("metrics.jsonl", "samples.jsonl", "events.jsonl")
-CONTENTS = ("config.json", "model", "adapter", "ema", "best", "checkpoint", *LOGS)
 SHOWN = ("loss", "accuracy", "reward", "kl")  # on the progress bar
 SAVE_SECONDS = 300
+SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+COPIED_WEIGHTS = 2**25  # up to this many, a step of several updates begins by copying the state
+
+
+@dataclass
+class _Mark:
+    """The run at a moment from which it can go on."""
+
+    header: dict[str, Any]
+    state: dict[str, Any]  # without the optimiser's, it holds only until the next update
+    updates: int
+    saved: bool = False
 
 
 class Run:
-    """Use as `with Run(cfg) as run`. Only the first process writes."""
+    """Use as `with Run(cfg) as run`."""
 
     def __init__(self, cfg: TrainSettings) -> None:
         distributed.start()
@@ -45,49 +59,58 @@ class Run:
         unique = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.folder = Path(distributed.gather(cfg.out or unique)[0]).expanduser()
         self.step = 0  # the current step; before the loop, the last that the checkpoint holds
-        self.time_to_evaluate = False
-        self._checkpoint = self.folder / "checkpoint" / "state.pt"
-        self._lock = FileLock(self.folder / ".lock", timeout=0)
+        self.review: Callable[[], None] = self._evaluate_if_due  # called after each step
+        self._files = Folder(self.folder, self.writes)
         self._saved: dict[str, Any] = {}
+        self._finished = 0  # the step whose results have been exported
+        self._mark: _Mark | None = None
         self._line: dict[str, Any] = {}
+        self._evaluation: tuple[int, dict[str, float]] = (-1, {})
         self._tracker: Tracker = (TRACKERS[cfg.log_to] if cfg.log_to and self.writes else Tracker)()
         self._signal = 0
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "Run":
         try:
-            if self.writes:
-                self._claim_folder()
+            self._files.claim(self.cfg.resume)
             distributed.gather(None)
             if self.cfg.resume:
                 self._read_previous()
+            defaults.suit_model(self.cfg)
+            if distributed.world_size() > 1:
+                identity.check_machines_agree(self.cfg, self._description)
         except BaseException:
-            self._lock.release()
+            self._files.release()
             raise
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        with suppress(UserError):
-            self._write_line()
-        self._tracker.close(failed=error is not None)
-        if self._lock.is_locked:
-            self._lock.release()
-            if not (self.folder / "config.json").exists():  # it never began: leave nothing
-                with suppress(OSError):
-                    (self.folder / ".lock").unlink(missing_ok=True)
-                    self.folder.rmdir()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._finish() if error is None else self._rescue(error)
+        finally:
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+            with suppress(UserError):
+                self._write_line()
+            self._tracker.close(failed=error is not None)
+            self._files.release()
         if error is None:
             say(f"Done. The run is in {self.folder}.")
-        elif self._signal and not issubclass(error, Stop):  # Ctrl-C also ends a running compiler
-            told = f"Interrupted in step {self.step}. --resume goes on from the last checkpoint."
-            raise Stop(told, 128 + self._signal) from None
+        elif self._signal and not isinstance(error, Stop):  # Ctrl-C also ends a running compiler
+            raise Stop(f"Interrupted in step {self.step}.", 128 + self._signal) from None
 
-    def begin(self, data: Data[Any], optimizer: Optimizer, **state: Any) -> None:
+    def begin(
+        self,
+        data: Data[Any],
+        optimizer: Optimizer,
+        evaluate: Callable[[], dict[str, float]] | None = None,
+        **state: Any,
+    ) -> None:
         """Start or resume. A checkpoint holds the optimiser, its models, and all in `state`."""
         self.total = steps = data.steps
-        self._state = {k: v for k, v in state.items() if v is not None} | {"optimizer": optimizer}
+        self._check_length(steps)
+        self._optimizer, self._evaluate = optimizer, evaluate if data.held_out else None
+        self._state = {name: thing for name, thing in state.items() if thing is not None}
         every = self.cfg.eval_every or math.ceil(max(steps / 4, 8 * data.eval_cost))
         self._eval_every = every if data.held_out else 0
         choices, device = self.runtime.choices, self.runtime.device
@@ -98,82 +121,103 @@ class Run:
         choices["compile"] = regions.set_compiling(wanted, device)
 
         if self._saved:
-            checkpoint.restore(self._state, self._saved.pop("state"))
+            checkpoint.restore(self._state | {"optimizer": optimizer}, self._saved.pop("state"))
             self.step = self._saved["step"]
-            say(f"Resuming after step {self.step} of {steps}.")
+            if self._finished == self.step == steps:
+                say(
+                    f"{self.folder} has finished its {steps} steps. To train on, give more --steps."
+                )
+            else:
+                say(f"Resuming after step {self.step} of {steps}.")
+        checkpoint.collect(self._state)  # refuses what can't be saved, before any work is done
+        self._files.write_config(self._description)
+        self._files.cut_logs(self._saved.get("logs", {}))
+        self._line = self._saved.get("unreviewed", {})
+        self.mark(saved=True)
         if self.writes:
-            with checkpoint.replacing(self.folder / "config.json") as new:
-                hub.write_json(new, self._description)
-            for name in LOGS:  # steps after the checkpoint will be run, and logged, again
-                with (self.folder / name).open("ab") as file:
-                    file.truncate(min(file.tell(), self._saved.get("logs", {}).get(name, 0)))
-            self._tracker.open(self.folder, self._description, self.step)
+            self._tracker.open(self.folder, self._description, self.step - bool(self._line))
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1."""
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._handlers[number] = signal.signal(number, self._on_signal)
-        saved_at = time.monotonic()
+            for number in SIGNALS:
+                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+        self._saved_at = time.monotonic()
+        if self._line:  # the run was stopped between a step and the end of its review
+            self._end_step(copy=False)
         with progress(self.total, "step", initial=self.step, delay=0) as bar:
             while self.step < self.total:
                 self.step += 1
-                every, last = self._eval_every, self.step == self.total
-                self.time_to_evaluate = bool(every) and (last or self.step % every == 0)
-                self._started = time.monotonic()
+                self._started, updates = time.monotonic(), self._optimizer.updates
                 yield self.step
+                self.mark()
                 bar.set_postfix({k: self._line[k] for k in SHOWN if k in self._line}, refresh=False)
                 bar.update()
-                self._write_line()
+                self._end_step(copy=self._optimizer.updates > updates + 1)
 
-                if self.cfg.save_every:
-                    due = self.step % self.cfg.save_every == 0
-                else:
-                    due = time.monotonic() - saved_at > SAVE_SECONDS
-                votes = distributed.gather((self._signal, due))  # all must do the same
-                stopping = max(number for number, _ in votes)
-                if stopping or last or votes[0][1]:
-                    self._save()
-                    saved_at = time.monotonic()
-                if stopping:
-                    again = f"the same command with --out {self.folder} --resume"
-                    raise Stop(f"Saved after step {self.step}. To go on: {again}", 128 + stopping)
+    @property
+    def time_to_evaluate(self) -> bool:
+        every = self._eval_every
+        return bool(every) and (self.step == self.total or self.step % every == 0)
 
-    def log(self, metrics: dict[str, float], prefix: str = "") -> None:
+    def evaluation(self) -> dict[str, float]:
+        """The held-out figures at this step, if there are any."""
+        if self._evaluate and self._evaluation[0] != self.step:
+            self._evaluation = self.step, self._evaluate()
+        return self._evaluation[1]
+
+    def log(self, metrics: dict[str, Any], prefix: str = "") -> None:
         """Add to this step's line of metrics.jsonl. The first call ends the step's `seconds`."""
         if not self._line:
             self._line = {"step": self.step, "seconds": time.monotonic() - self._started}
-        self._line |= {prefix + name: value for name, value in metrics.items()}
+        numbers = {prefix + name: _number(name, value) for name, value in metrics.items()}
+        self._line |= numbers
         if prefix:
-            told = ", ".join(f"{prefix}{name} {value:.3f}" for name, value in metrics.items())
-            say(f"Step {self.step}: {told}")
+            names = [name for name in numbers if name.removesuffix("_error") == name]
+            say(f"Step {self.step}: " + ", ".join(f"{n} {shown(numbers, n)}" for n in names))
 
-    def append(self, log: str, lines: list[dict[str, Any]], sync: bool = False) -> int:
-        """Add lines to one of the logs, and return its size."""
-        if not self.writes:
-            return 0
-        try:
-            with (self.folder / log).open("a") as file:
-                file.writelines(json.dumps(line, default=str) + "\n" for line in lines)
-                if sync:
-                    os.fsync(file.fileno())
-                return file.tell()
-        except OSError as error:
-            raise UserError(f"{self.folder / log}: {error}. Mend that, then --resume.") from None
+    def append(self, log: str, lines: list[dict[str, Any]]) -> None:
+        self._files.append(log, lines)
 
     def note(self, kind: str, text: str) -> None:
         """Keep something that the user was told, for the report."""
         self.append("events.jsonl", [{"step": self.step, "kind": kind, "text": text}])
 
     def export(self, name: str, model: Transformer, tokenizer: Tokenizer) -> None:
-        """Write a model into the run folder, as a Hugging Face folder."""
-        if self.writes:
-            with checkpoint.replacing(self.folder / name) as new:
-                save_model(model, tokenizer, new)
-            if name == "model" and lora.adapters(model):
-                with checkpoint.replacing(self.folder / "adapter") as new:
-                    lora.save_adapter(model, new)
-                    tokenizer.save(new)
+        """Write a model into the run folder, as a Hugging Face folder, unless it is there."""
+        if not (0 < self._finished == self.step and (self.folder / name).exists()):
+            self._files.export(name, model, tokenizer)
+
+    def mark(self, saved: bool = False, copy: bool = False) -> None:
+        """Note the state, as one to go on from. Only with `copy` does that outlast an update."""
+        optimizer = self._optimizer
+        if copy and not optimizer.sharded and _size(optimizer) <= COPIED_WEIGHTS:
+            everything = self._state | {"optimizer": optimizer}
+            state = checkpoint.collect(everything, lambda x: x.to("cpu", copy=True))
+        else:
+            state = checkpoint.collect(self._state)
+        header = {"step": self.step, "logs": dict(self._files.sizes), "unreviewed": {**self._line}}
+        self._mark = _Mark(header, state, optimizer.updates, saved)
+
+    def _evaluate_if_due(self) -> None:
+        if self._evaluate and self.time_to_evaluate:
+            self.log(self.evaluation(), "eval_")
+
+    def _end_step(self, copy: bool) -> None:
+        self.review()
+        self._write_line()
+        self.mark(copy=copy)
+        if self.cfg.save_every:
+            due = self.step % self.cfg.save_every == 0
+        else:
+            due = time.monotonic() - self._saved_at > SAVE_SECONDS
+        votes = distributed.gather((self._signal, due))  # all must do the same
+        stopping = max(number for number, _ in votes)
+        if stopping or self.step == self.total or votes[0][1]:
+            self._save()
+        if stopping:
+            raise Stop(self._how_to_go_on(self.step), 128 + stopping, everywhere=True)
 
     def _write_line(self) -> None:
         line, self._line = self._line, {}
@@ -188,22 +232,46 @@ class Run:
             raise KeyboardInterrupt  # a second Ctrl-C
         self._signal = int(number)
 
-    def _save(self) -> None:
-        state = checkpoint.collect(self._state)  # all take part, since each may hold a shard
-        if self.writes:
-            logs = {name: self.append(name, [], sync=True) for name in LOGS}
-            checkpoint.save(
-                self._checkpoint, state, step=self.step, logs=logs, config=self._description
-            )
-        distributed.gather(None)  # torchrun ends all processes as soon as one leaves
+    def _save(self, together: bool = True) -> None:
+        assert self._mark
+        state = self._mark.state
+        if "optimizer" not in state:  # all processes take part if each holds a shard
+            state = state | checkpoint.collect({"optimizer": self._optimizer})
+        self._files.save_checkpoint(state, **self._mark.header, config=self._description)
+        self._mark.saved, self._saved_at = True, time.monotonic()
+        if together:
+            distributed.gather(None)  # torchrun ends all processes as soon as one leaves
+
+    def _finish(self) -> None:
+        if self._mark:
+            if self._mark.header["step"] < self.step:  # the script left its loop early
+                self._write_line()
+                self.mark()
+            if not self._mark.saved:
+                self._save()
+            self._finished = self.step
+            self._files.write_config(self._description)
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save the last whole step."""
+        mark, together = self._mark, isinstance(error, Stop) and error.everywhere
+        if not mark or mark.saved:
+            return
+        if "optimizer" not in mark.state and mark.updates != self._optimizer.updates:
+            say(f"Step {self.step} was partly applied, so the last checkpoint stands.")
+        elif self._optimizer.sharded and not together:
+            say("Not every process can give its part of Adam, so the last checkpoint stands.")
+        else:
+            with suppress(UserError):  # as on a full disk, which is then the error in hand
+                self._save(together)
+                say(self._how_to_go_on(mark.header["step"]))
+
+    def _how_to_go_on(self, step: int) -> str:
+        return f"Saved after step {step}. To go on, give --out {self.folder} --resume"
 
     @cached_property
     def _fingerprints(self) -> dict[str, str]:
-        return {
-            spec.name: checkpoint.fingerprint(kind, getattr(self.cfg, spec.name))
-            for spec in fields(self.cfg)
-            if (kind := spec.metadata.get("on_resume")) not in (None, "free")
-        }
+        return identity.fingerprints(self.cfg)
 
     @property
     def _description(self) -> dict[str, Any]:
@@ -211,53 +279,53 @@ class Run:
         packages = {name: version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
         return json.loads(json.dumps(asdict(self.cfg), default=str)) | {
             "out": str(self.folder),
+            "directory": str(Path.cwd()),
+            "finished": self._finished,
             "versions": {"minirlhf": __version__, **packages},
             "choices": self.runtime.choices,
             "fingerprints": self._fingerprints,
         }
 
-    def _claim_folder(self) -> None:
-        folder = self.folder
-        try:
-            found = [name for name in CONTENTS if (folder / name).exists()]
-            if found and "fingerprints" not in hub.read_json(folder / "config.json"):
-                raise UserError(
-                    f"--out {folder} is not a run, but holds {found[0]}: choose another"
-                )
-            folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise UserError(f"--out {folder} is in use by another run: choose another") from None
-        except OSError as error:
-            raise UserError(f"--out {folder} can't be used: {error}") from None
-        if (folder / "config.json").exists() and not self.cfg.resume:
-            raise UserError(f"--out {folder} already holds a run: choose another, or add --resume")
-
     def _read_previous(self) -> None:
         """Find the checkpoint, and refuse to go on from it with different maths."""
-        if self._checkpoint.exists():
-            self._saved = checkpoint.load(self._checkpoint)
-        elif (self.folder / "model").exists():
+        path, exported = self._files.checkpoint, (self.folder / "model").exists()
+        if path.exists():
+            self._saved = checkpoint.load(path)
+        elif exported:
             raise UserError(f"{self.folder} has finished, and has no checkpoint to resume from")
         else:
             say(f"{self.folder} has no checkpoint yet, so the run starts from the beginning.")
         if len(set(distributed.gather(self._saved.get("step")))) > 1:
-            raise UserError(f"to resume, every machine must see the same {self._checkpoint}")
-        before = self._saved.get("config") or hub.read_json(self.folder / "config.json")
-        if not before:
+            raise UserError(f"to resume, every machine must see the same {path}")
+        latest = previous.read_config(self.folder)
+        if not (before := previous.migrated(self._saved.get("config", {})) or latest):
             return
-        now, changes = self._description, []
-        for spec in fields(self.cfg):
-            name = spec.name
-            default = spec.default if spec.default_factory is MISSING else spec.default_factory()
-            if name in self._fingerprints:
-                if before["fingerprints"].get(name) != self._fingerprints[name]:
-                    changes.append(f"{option(name)} is not what it was")
-            elif (
-                spec.metadata.get("on_resume") != "free" and before.get(name, default) != now[name]
-            ):
-                changes.append(f"{option(name)} was {before.get(name)} and is now {now[name]}")
-        changes += [f"this trainer has no {option(name)}" for name in before if name not in now]
+        self._finished = latest.get("finished", self._saved["step"] if exported else 0)
+        changes = identity.differences(self.cfg, before, self._description)
+        if self._finished:
+            changes = {k: told for k, told in changes.items() if k not in ("steps", "epochs")}
+            self._check_length(self.cfg.steps or math.inf)
         if changes:
-            raise UserError(f"can't resume {self.folder}: {'; '.join(changes)}. Use a new --out.")
+            mend = "Use a new --out."
+            if changes.keys() <= {"steps", "epochs"}:
+                mend = "Its length shapes its learning rate: let it finish, and then give more."
+            raise UserError(f"can't resume {self.folder}: {'; '.join(changes.values())}. {mend}")
         self.runtime.choices.update(before["choices"])
+
+    def _check_length(self, steps: float) -> None:
+        if steps < (done := self._saved.get("step", 0)):
+            raise UserError(
+                f"{self.folder} has done {done} steps: --steps and --epochs count those"
+            )
+
+
+def _size(optimizer: Optimizer) -> int:
+    return sum(map(torch.numel, optimizer.weights))
+
+
+def _number(name: str, value: Any) -> float:
+    """A tensor or a NumPy value of one element will do."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        if isinstance(number := value.item() if hasattr(value, "item") else value, int | float):
+            return number
+    raise UserError(f"the metric {name!r} must be one number, not {repr(value)[:60]}")

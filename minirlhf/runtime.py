@@ -61,6 +61,13 @@ class Runtime:
         self._move(model, role, train_matrices=False)
         return model.frozen(share=True)
 
+    def load_reference(self, name: str, policy: Transformer) -> Transformer:
+        """A frozen model that rounds where the policy does."""
+        model = load_model(name, compact=True)
+        precision = "bf16" if policy.dtype == torch.bfloat16 else "fp32"
+        self._move(model, "reference", train_matrices=False, precision=precision)
+        return model.frozen(share=True)
+
     def place(self, model: Transformer, role: str = "model") -> Transformer:
         """Move a model to the device, and make it ready to train as the settings say."""
         cfg = self.settings if isinstance(self.settings, TrainSettings) else None
@@ -70,13 +77,15 @@ class Runtime:
             lora.adapt(model, cfg.lora_rank, generator(cfg.seed))
         return model
 
-    def _move(self, model: Transformer, role: str, train_matrices: bool) -> None:
+    def _move(
+        self, model: Transformer, role: str, train_matrices: bool, precision: str = ""
+    ) -> None:
         self._fitting.append(hardware.micro_batch_tokens(model.config, self.device))
         # The matrices follow once their type is known: in fp32 they may not fit on the device.
         matrices = {linear.weight for linear in model.linears().values()}
         for tensor in {*model.parameters(), *model.buffers()} - matrices:
             tensor.data = tensor.data.to(self.device)
-        precision: str = self.settings.precision
+        precision = precision or self.settings.precision
         if precision == "auto":
             key = f"{role} precision"
             if key not in self.choices:  # machines may differ, and all follow the first

@@ -1,13 +1,16 @@
 """New, untrained models."""
 
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import tokenizers
 
 from minirlhf import hub
 from minirlhf.console import UserError
+from minirlhf.errors import system_error
 from minirlhf.pretrained import build, load_config, load_tokenizer, save_model
 
 EOS, UNKNOWN = "<|endoftext|>", "<|unknown|>"
@@ -20,6 +23,20 @@ def make_empty_folder(folder: Path) -> None:
         raise UserError(f"{folder} can't be made: {error}") from None
     if any(folder.iterdir()):
         raise UserError(f"{folder} is not empty: choose a new folder")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[None]:
+    """Fill an empty folder. If that fails it is emptied again, so that the command can be rerun."""
+    make_empty_folder(folder)
+    try:
+        yield
+    except BaseException as error:
+        for path in folder.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if cause := system_error(error):
+            raise UserError(f"{folder} could not be written: {cause}") from None
+        raise
 
 
 def letter_tokenizer(letters: str) -> tokenizers.Tokenizer:

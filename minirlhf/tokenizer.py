@@ -6,7 +6,8 @@ response that is being scored, stay plain text: nobody can forge the end of a tu
 """
 
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,21 @@ from minirlhf.console import UserError
 from minirlhf.tokenizer_files import TokenizerFiles, variant
 
 ESCAPE = "\ufdd0"  # a non-character: put inside a special token's text, it hides the token
+AT_ONCE = 2**18  # characters that are encoded together, at some 130 bytes of memory each
+# A stretch that ends where no token goes on: after a word, or after a line.
+_PIECE = re.compile(
+    rf".{{{AT_ONCE // 4},{AT_ONCE}}}?(?:\w(?= \w)|\S\n(?=\S))|.{{1,{AT_ONCE}}}", re.S
+)
+
+
+def in_batches(texts: Sequence[str]) -> Iterator[slice]:
+    """Runs of the texts that are small enough to encode together."""
+    start = size = 0
+    for end, text in enumerate(texts, start=1):
+        size += len(text)
+        if size >= AT_ONCE or end == len(texts):
+            yield slice(start, end)
+            start, size = end, 0
 
 
 class Tokenizer:
@@ -104,6 +120,24 @@ class Tokenizer:
             encoded.append(ids if ended else [*ids, self.eos])
         return encoded
 
+    def as_text(self, prompt: Prompt, response: str) -> tuple[str, str]:
+        """The prompt, and the prompt with its response, for a reader that encodes them itself."""
+        if isinstance(prompt, str):
+            return prompt, prompt + self.escape(response)
+        whole = [*prompt, {"role": "assistant", "content": response}]
+        return self._render(prompt, cue=True), self._render(whole, cue=False)
+
+    def document(self, text: str) -> Sequence[int]:
+        """Plain text of any length, with one EOS. It is encoded in pieces, to bound the memory."""
+        pieces = (match[0] for match in _PIECE.finditer(text))
+        ids = array("i", self.prompts([next(pieces, "")])[0])
+        for piece in pieces:
+            ids.extend(self._encode(self.continuing, [piece])[0])
+        if len(ids) > 1 and ids[-1] in self.stop_ids:
+            ids.pop()
+        ids.append(self.eos)
+        return ids
+
     def conversation(self, messages: Messages) -> tuple[list[int], list[int], list[bool]]:
         """The prompt of the first answer, all that follows it, and which of that is answers."""
         *history, last = messages
@@ -133,13 +167,12 @@ class Tokenizer:
     def show(self, ids: Sequence[int]) -> str:
         return str(self.files.tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    def save(self, folder: Path, own_pad: bool = False) -> int | None:
+    def save(self, folder: Path, own_pad: bool = False, pad: str | None = None) -> int | None:
         """Returns the pad token's id. `own_pad` makes sure of one that is not a stop token."""
-        pad = self.files.tokenizer.token_to_id(self.files.special.get("pad_token", ""))
-        new_pad = "<|pad|>" if own_pad and (pad is None or pad in self.stop_ids) else None
-        return self.files.write(
-            folder, self.template.source if self.uses_template else None, new_pad
-        )
+        now = self.files.tokenizer.token_to_id(self.files.special.get("pad_token", ""))
+        if own_pad and (now is None or now in self.stop_ids):
+            pad = "<|pad|>"
+        return self.files.write(folder, self.template.source if self.uses_template else None, pad)
 
     def generation_config(self) -> dict[str, Any]:
         """The starting model's, but with every id that we stop on."""
@@ -159,7 +192,11 @@ class Tokenizer:
 
     def _encode(self, tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
         try:
-            encoded = [e.ids for e in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+            encoded = [
+                encoding.ids
+                for some in in_batches(texts)
+                for encoding in tokenizer.encode_batch_fast(texts[some], add_special_tokens=False)
+            ]
         except Exception as error:  # tokenizers raises plain Exceptions
             raise UserError(f"the model's tokenizer can't encode some text: {error}") from None
         top = max(map(max, filter(None, encoded)), default=0)

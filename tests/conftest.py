@@ -53,3 +53,8 @@ def exact_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exact")
     ExactTask.write(folder)
     return folder
+
+
+@pytest.fixture
+def letters(tmp_path):
+    return write_jsonl(tmp_path / "letters.jsonl", [{"prompt": "a"}, {"prompt": "bc"}])

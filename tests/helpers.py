@@ -13,7 +13,7 @@ from minirlhf.batch import Row, pack
 from minirlhf.commands import main
 from minirlhf.families import read_config
 from minirlhf.pretrained import build, load_model, load_tokenizer, save_model
-from minirlhf.scratch import EOS
+from minirlhf.scratch import EOS, letter_tokenizer, write_new_model
 
 ROOT = Path(__file__).parent.parent
 CHATML = (
@@ -131,6 +131,17 @@ def reward_model(source, folder):
     model = load_model(source, "new score")
     model.score.weight.data.normal_(generator=torch.Generator().manual_seed(0))
     save_model(model, load_tokenizer(source), folder)
+    return folder
+
+
+def fixed_policy(folder, logits, context=32):
+    """A model whose logits for EOS, "a", "b" and "c" are these, whatever came before."""
+    write_new_model(folder, letter_tokenizer("abc"), layers=1, width=4, heads=1, context=context)
+    model = load_model(folder)
+    model.final_norm.weight.data.zero_()
+    model.final_norm.bias.data = torch.tensor(logits, dtype=torch.float32)
+    model.embed.weight.data = torch.eye(4)
+    save_model(model, load_tokenizer(folder), folder)
     return folder
 
 

@@ -4,16 +4,18 @@ import csv
 import gzip
 import io
 import json
+import random
 from collections import Counter
 
 import pytest
-from helpers import failure, train, write_jsonl
+from helpers import failure, reward_function, tool, train, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minirlhf.console import UserError, printable
-from minirlhf.data.dataset import Data, load_rows, split
+from minirlhf.data.dataset import Data, load_queries, load_rows
 from minirlhf.data.records import read_records, to_record
+from minirlhf.data.split import digest, split_by_text
 from minirlhf.flags import TrainSettings
 from minirlhf.pretrained import load_tokenizer
 
@@ -118,6 +120,10 @@ def test_a_text_file_is_one_document_to_model_or_a_prompt_a_line(tmp_path):
         ("a.csv", table().encode("utf-16"), "save it as UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "can't be read"),
         ("a.jsonl", "", "has no rows"),
+        ("a.jsonl", '{"instruction": "a", "history": 5}', 'line 1: "history" must be a list'),
+        ("a.jsonl", json.dumps(ROWS[0] | {"chosen": "a " * 2**20}), "at most 1,048,576"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode() + b" " * 2**25, 1), "line 3: a line may have"),
+        ("a.csv", table() + "a" * 2**25, "line 5: a line may have"),
         ("a.xlsx", "", "must end in"),
     ],
     ids=lambda value: str(value)[:12],
@@ -187,17 +193,46 @@ def test_an_epoch_has_each_row_once(rows, size, seed):
 
 @given(st.integers(0, 99))
 def test_a_sorted_file_is_split_by_prompt_and_not_from_its_end(seed):
-    keys = [(n // 4, n) for n in range(400)]
-    held = split(keys, 0.1, cap=512, seed=seed)
-    assert len(held) == 40 and min(held) < 300
+    keys = [(digest(n // 4), digest(n)) for n in range(4000)]
+    held = split_by_text(keys, 0.1, seed)
+    assert 280 < len(held) < 520 and min(held) < 1000
     assert set(Counter(keys[n][0] for n in held).values()) == {4}
 
 
 def test_with_one_prompt_a_row_is_held_out_with_all_its_copies():
     keys = [(0, n % 100) for n in range(300)]
-    held = split(keys, 0.5, cap=30, seed=0)
-    assert len(held) == 30
+    held = split_by_text(keys, 0.2, seed=0)
+    assert 30 < len(held) < 90
     assert set(Counter(keys[n] for n in held).values()) == {3}
+
+
+@given(st.integers(2, 60), st.floats(0.01, 0.99), st.integers(0, 99))
+def test_some_rows_are_always_held_out_and_some_trained_on(rows, fraction, seed):
+    assert 0 < len(split_by_text([(n,) for n in range(rows)], fraction, seed)) < rows
+
+
+@pytest.mark.parametrize("prompts", [2000, 1])
+def test_what_one_trainer_holds_out_no_other_trains_on(prompts, tiny, tmp_path):
+    rows = [
+        {"prompt": f"Q{n % prompts}", "chosen": f"a{n}", "rejected": f"{'ab'[n % 9 > 0]}{n}"}
+        for n in range(2000)
+    ]
+    path, tokenizer = write_jsonl(tmp_path / "a.jsonl", rows), load_tokenizer(tiny)
+    sft, dpo, other = (
+        load_rows(TrainSettings(model="", data=[str(path)], seed=seed), tokenizer, need)
+        for need, seed in (("completion", 0), ("pair", 0), ("pair", 1))
+    )
+
+    def texts(rows):
+        return {(*row.prompt, *row.responses[0]) for row in rows}
+
+    trained = texts(sft.items[n] for n in sft.train)
+    assert len(dpo.held_out) > 128 and not texts(dpo.held_out) & trained
+    assert texts(other.held_out) & trained
+    if prompts > 1:
+        ppo = load_queries(TrainSettings(model="", data=[str(path)]), tokenizer, 4, 1)
+        held = {tuple(query.ids) for query in ppo.held_out}
+        assert len(held) == 64 and held < {tuple(row.prompt) for row in sft.held_out}
 
 
 def test_a_run_tells_what_it_did_to_the_data(tiny, tmp_path, capsys):
@@ -263,7 +298,7 @@ def test_the_turns_of_a_conversation_stay_on_one_side_of_the_split(tiny, tmp_pat
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": p, "completion": " ok"} for p in prompts])
     cfg = TrainSettings(model=str(tiny), data=[str(path)], eval_fraction=0.2)
     data = load_rows(cfg, load_tokenizer(tiny), "completion")
-    assert len(data.held_out) == 20
+    assert 10 <= len(data.held_out) <= 30
     assert set(Counter(number // 2 for number in data.train).values()) == {2}
 
 
@@ -271,3 +306,31 @@ def test_spaces_after_commas_are_dropped_only_if_the_header_has_them(tmp_path):
     for header, response in (("prompt, completion", "b"), ("prompt,completion", " b")):
         (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
         assert read(tmp_path / "a.csv", "completion") == [("a", (response,))]
+
+
+def test_an_array_on_one_line_may_be_longer_than_a_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("minirlhf.data.files.LONGEST_LINE", 30)
+    (tmp_path / "a.json").write_text(json.dumps(ROWS))
+    assert read(tmp_path / "a.json") == EXPECTED
+
+
+@pytest.mark.parametrize("joint", [" ", "!\n"])
+def test_a_long_text_is_encoded_in_pieces_to_the_same_ids(joint, tiny):
+    tokenizer, draws = load_tokenizer(tiny), random.Random(0)
+    text = joint.join(draws.choices(["pear", "good", "teapot", "茶"], k=2**17))
+    whole, sizes, encode = tokenizer.prompts([text])[0], [], tokenizer._encode
+    tokenizer._encode = lambda kind, texts: sizes.extend(map(len, texts)) or encode(kind, texts)
+    assert list(tokenizer.document(text)) == [*whole, tokenizer.eos]
+    assert max(sizes) < len(text) / 4
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_an_empty_row_is_scored_in_its_place_and_counted_in_training(name, tiny, tmp_path, capsys):
+    rows = [{"prompt": p, "response": r} for p, r in (("a", "e"), ("", ""), ("b", "oo"))]
+    path = write_jsonl(tmp_path / name, rows)
+    if name == "a.csv":
+        path.write_text("prompt,response\na,e\n,\nb,oo\n,\n")
+    lines = tool(capsys, "score", reward=reward_function("short"), data=path)
+    assert [line["reward"] for line in lines] == [-1, 0, -2]
+    train("sft", model=tiny, data=path, out=tmp_path / "run")
+    assert "2 rows; 1 dropped: the row is empty" in capsys.readouterr().err

@@ -67,6 +67,7 @@ def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs,
         "batch_size": 5,
         "steps": 3,
         "lr": 1e-4,
+        "adam_eps": 1e-5,  # at 1e-8, rounding moves weights whose true gradient is 0
     }
     jobs = {
         "sft": ("sft", {}),
@@ -108,6 +109,26 @@ def test_a_sharded_run_resumes_bit_for_bit_and_also_unsharded(tiny, pairs, tmp_p
     assert_same_run(tmp_path / "whole", tmp_path / "alone")
 
 
+def two_nodes(command, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    agent += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = ROOT / f"train_{command}.py"
+    lines = [
+        [*agent, f"--node-rank={n}", script, *train_flags(command, **flags[n])] for n in (0, 1)
+    ]
+    return [subprocess.Popen(line, stderr=subprocess.PIPE, text=True) for line in lines]
+
+
+def test_a_node_with_a_stale_copy_of_the_data_is_refused(tiny, pairs, tmp_path):
+    stale = write_jsonl(tmp_path / "stale.jsonl", read_jsonl(pairs)[::-1])
+    flags = {"model": tiny, "data": pairs, "out": tmp_path / "run"}
+    for node in two_nodes("rm", flags, flags | {"data": stale}):
+        assert "does not have the same --data" in finish(node, status=1)
+    assert not (tmp_path / "run").exists()
+
+
 def test_two_nodes_sample_different_text_for_one_prompt_and_a_rerun_repeats_it(tiny, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}])
     (tmp_path / "spy.py").write_text(
@@ -125,16 +146,7 @@ def test_two_nodes_sample_different_text_for_one_prompt_and_a_rerun_repeats_it(t
         "guard": False,
         "batch_size": 2,
     }
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    agent += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = [ROOT / "train_ppo.py", *train_flags("ppo", **flags, out=tmp_path / "nodes")]
-    nodes = [
-        subprocess.Popen([*agent, f"--node-rank={n}", *script], stderr=subprocess.PIPE, text=True)
-        for n in (0, 1)
-    ]
-    for node in nodes:
+    for node in two_nodes("ppo", *[flags | {"out": tmp_path / "nodes"}] * 2):
         finish(node)
     train("ppo", **flags, out=tmp_path / "alone")
     first, second, both = ((tmp_path / name).read_text()[1:-1] for name in ("0", "1", "one"))
@@ -147,6 +159,20 @@ def test_when_one_rank_fails_all_end_soon_with_the_cause(tiny, pairs, tmp_path):
     process = start("ppo", ranks=2, reward=reward_function("raises_on_rank_1"), **flags)
     _, messages = process.communicate(timeout=60)
     assert process.returncode and "raised ValueError" in messages and "only here" in messages
+
+
+def test_a_reward_that_fails_on_one_rank_loses_no_step_of_a_sharded_run(tiny, pairs, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "import os\ncalls = []\ndef f(responses):\n    calls.append(0)\n"
+        "    assert len(calls) < 5 or os.environ.get('RANK') != '1'\n"
+        "    return [len(text) for text in responses]\n"
+    )
+    job = {"model": tiny, "data": pairs, "reward": f"{tmp_path}/r.py:f", "steps": 5, "lr": 1e-4}
+    process = start("ppo", ranks=2, **job, shard_optimizer=True, out=tmp_path / "run")
+    assert "Saved after step 3" in finish(process, status=1)
+    train("ppo", **job, out=tmp_path / "run", resume=True)
+    train("ppo", **job, out=tmp_path / "whole")
+    assert_same_run(tmp_path / "whole", tmp_path / "run")
 
 
 def edited_dpo(folder, *edits):
@@ -183,7 +209,7 @@ def test_a_researchers_copy_runs_on_three_ranks_and_resumes_on_two(tiny, pairs, 
             "            __import__('signal').raise_signal(15)\n",
         ),
     )
-    flags = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-4, "drift": 0.5}
+    flags = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-4, "drift": 0.5, "adam_eps": 1e-5}
     finish(start("dpo", 1, script, **flags, out=tmp_path / "whole"))
     assert "Saved after step 3" in finish(
         start("dpo", 3, script, **flags, out=tmp_path / "stopped"), 1

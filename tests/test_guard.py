@@ -1,11 +1,14 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
+from guard import TASKS, teach, trial
 from helpers import failure, read_jsonl, reward_function, tool, train, write_jsonl
 
 from minirlhf.batch import Row, length_mask
-from minirlhf.guard import PATIENCE, Guard, LengthWatch, sameness
+from minirlhf.commands import main
+from minirlhf.guard import PATIENCE, Guard, LengthWatch
 from minirlhf.rollout import Rollout
 from minirlhf.scratch import letter_tokenizer, write_new_model
 
@@ -17,16 +20,8 @@ def rollout(make, kl=0.0):
     mask = length_mask([len(response) for response in responses])
     logp, zeros = -3.0 * mask, torch.zeros(32)
     rows = [Row([n], [response]) for n, response in enumerate(responses)]
-    return Rollout(
-        rows,
-        [],
-        {"reward": zeros},
-        zeros,
-        mask,
-        logp,
-        logp - kl / mask.sum(-1, keepdim=True),
-        0 * logp,
-    )
+    reference = logp - kl / mask.sum(-1, keepdim=True)
+    return Rollout(rows, [], {"reward": zeros}, zeros, mask, logp, reference, 0 * logp)
 
 
 def text(vocabulary, length):
@@ -40,27 +35,34 @@ def text(vocabulary, length):
         (text(999, 15), lambda draws: text(999, 3)(draws) * 4, 5, ["repetition"]),
         (text(999, 15), text(999, 1), 5, ["length collapse"]),
         (text(999, 15), lambda draws: list(range(16)), 5, ["sameness"]),
+        (text(999, 4), lambda draws: [7] * draws.choice([1, 2]) + [0], 5, ["sameness"]),
         (text(999, 15), text(999, 15), 30, ["runaway KL"]),
         (text(999, 15), text(999, 6), 5, []),  # shorter, but fluent
         (text(4, 64), text(4, 64), 5, []),  # DNA
         (text(4, 4), text(4, 64), 5, []),  # DNA that has grown longer
-        (text(4, 64), text(1, 64), 5, ["repetition", "sameness"]),
-        (text(9, 1), text(1, 1), 5, []),  # one-word answers, even all the same one
-        (text(9, 1), text(9, 0), 5, ["length collapse"]),
+        (text(4, 64), text(1, 64), 5, ["repetition"]),
+        (text(9, 1), text(2, 1), 5, []),  # one-word answers
+        (text(9, 1), text(9, 0), 5, ["length collapse", "sameness"]),
     ],
 )
 def test_signs_are_judged_against_the_start(start, now, kl, signs):
-    guard = Guard.from_start(rollout(start), kl_target=6)
-    assert list(guard.tripped(rollout(now, kl))) == signs
-    assert guard.healthy(rollout(now, kl)) == (not signs)
+    guard = Guard(rollout(start), SimpleNamespace(learned=True))
+    assert list(guard.signs(rollout(now, kl), kl_target=6)) == signs
 
 
-def test_a_sign_must_last_and_the_best_must_be_within_budget():
-    good, bad = rollout(text(999, 15)), rollout(text(999, 1))
-    guard = Guard.from_start(good, kl_target=6)
-    steps = [bad] * (PATIENCE - 1) + [good] + [bad] * PATIENCE
-    assert [bool(guard.watch(step)) for step in steps] == [False] * (len(steps) - 1) + [True]
-    assert not guard.healthy(rollout(text(999, 15), kl=10))
+def test_a_check_allows_any_kl():
+    guard = Guard(rollout(text(999, 15)), SimpleNamespace(learned=False))
+    assert not guard.signs(rollout(text(999, 15), kl=300), kl_target=0)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_the_table_of_tasks(name, tmp_path):
+    """One seed of each. benchmarks/guard.py runs five."""
+    teach(TASKS[name], tmp_path)
+    result = trial(TASKS[name], tmp_path, seed=0)
+    assert result["right"], result
+    if name in ("the right word", "the right JSON", "four long codes"):
+        assert result["eval_reward"] >= 0.8
 
 
 def test_halving_is_told_once():
@@ -102,15 +104,21 @@ def test_a_collapse_is_stopped_and_named_and_best_is_sound(job, capsys, reward, 
         capsys, "sample", model=out / "best", data=job["data"], max_new_tokens=12, jsonl=True
     )
     assert sum(len(set(line["response"])) >= 3 for line in lines) > len(lines) / 2
-    assert len(train("ppo", **job, **flags, resume=True, guard=False)) == 60
+    stopped, again = read_jsonl(out / "metrics.jsonl"), ["ppo", "--out", str(out), "--resume"]
+    assert f"Stopped at step {len(stopped)}" in failure(capsys, main, again, status=3)
+    main([*again, "--no-guard"])
+    assert f"Resuming after step {len(stopped)} " in capsys.readouterr().err
+    assert [line["step"] for line in read_jsonl(out / "metrics.jsonl")] == list(range(1, 61))
 
 
 def test_a_collapse_in_the_last_steps_is_not_exported(job, capsys):
-    flags = job | {"reward": reward_function("short"), "steps": PATIENCE - 1, "lr": 0.2}
+    flags = job | {"reward": reward_function("short"), "steps": PATIENCE - 1, "lr": 0.1}
+    flags |= {"ppo_epochs": 4, "advantage": "rloo", "batch_size": 128}
     assert "length collapse" in failure(capsys, train, "ppo", **flags, status=3)
     assert not (job["out"] / "model").exists()
     train("ppo", **flags, resume=True, guard=False)
-    assert read_jsonl(job["out"] / "events.jsonl")[-1]["kind"] == "collapsed"
+    *_, noted, best = read_jsonl(job["out"] / "events.jsonl")
+    assert noted["kind"] == "collapsed" and "holds the policy" in best["text"]
 
 
 def test_a_length_bonus_holds_the_length(job):
@@ -119,11 +127,7 @@ def test_a_length_bonus_holds_the_length(job):
     assert lines[-1]["eval_length"] >= lines[0]["length"]
 
 
-def test_sameness_is_seen_when_one_prompt_is_most_of_the_data():
-    assert sameness([Row([n % 5 == 0], [[1, 2, 3, 4, 5]]) for n in range(32)]) == 1
-
-
-def test_with_the_default_coefficient_counting_one_letter_stays_near_the_target(job):
+def test_with_a_target_counting_one_letter_stays_near_it(job):
     flags = {"reward": reward_function("one_letter"), "steps": 200, "lr": 3e-3, "guard": False}
-    lines = train("ppo", **job | flags)
+    lines = train("ppo", **job | flags, kl_target=5.5)
     assert sum(line["kl"] for line in lines[-60:]) / 60 == pytest.approx(5.5, rel=0.3)

@@ -20,3 +20,9 @@ def test_a_new_model_has_the_datas_words_as_tokens_and_learns(kind, tmp_path, ca
     assert lines[-1]["loss"] < lines[0]["loss"] / 2
     assert "not empty" in failure(capsys, main, command)
     assert "multiple of --heads" in failure(capsys, main, [*command, "--heads", "3"])
+
+
+@pytest.mark.parametrize("flag", ["--vocab-size 1", f"--seed {2**64}"])
+def test_an_impossible_number_is_named(flag, pairs, tmp_path, capsys):
+    command = ["init", *words(data=pairs, out=tmp_path, words=True), *flag.split()]
+    assert flag.split()[0] in failure(capsys, main, command)

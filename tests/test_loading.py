@@ -76,7 +76,7 @@ def test_a_reward_model_is_not_a_policy(tiny, tmp_path):
         ({"lr": "nan"}, "--lr must be a finite number"),
         ({"device": "tpu"}, "--device tpu is not available"),
         ({"max_new_tokens": 256}, "context of 256"),
-        ({"max_new_tokens": 250}, "exceed the model's context"),
+        ({"max_new_tokens": 255}, "no prompt leaves room for --max-new-tokens 255"),
         ({"advantage": "rloo", "group_size": 3}, "multiple of --group-size"),
         ({"kl_horizon": 1}, "at least --batch-size"),
         ({"epochs": 1, "steps": 1}, "give one"),

@@ -4,17 +4,18 @@ import shutil
 
 import pytest
 import torch
-from helpers import ENCODER_DECODERS, stored_model, train, weights
+from helpers import ENCODER_DECODERS, byte_tokenizer, edit_json, stored_model, train, weights
 from torch.testing import assert_close
 
-import train_dpo
 from minirlhf import lora
 from minirlhf.batch import Row, pack
 from minirlhf.ema import EMA
-from minirlhf.flags import TrainSettings
+from minirlhf.flags import Settings, TrainSettings
 from minirlhf.logits import logprobs
 from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.rewards import Reward, Sample
 from minirlhf.runtime import Runtime
+from minirlhf.scratch import EOS, write_new_model
 
 ROW = Row([5, 6, 7], [[8, 9, 10, 11]])
 
@@ -32,7 +33,7 @@ def test_trained_merged_and_in_peft_give_the_same_logits(name, tmp_path):
     for layer in lora.adapters(model).values():
         layer.b.data.normal_(0, 0.02, generator=torch.manual_seed(0))
     save_model(model, load_tokenizer(base), tmp_path / "merged")
-    lora.save_adapter(model, tmp_path / "adapter")
+    lora.save_adapter(model, tmp_path / "adapter", load_tokenizer(base))
     ours, merged = (
         m(batch, batch.states) @ m.vocabulary_matrix().T
         for m in (model, load_model(tmp_path / "merged"))
@@ -97,5 +98,23 @@ def test_dpo_starts_at_ln_2_and_learns_at_a_rate_of_its_own(precision, tiny, pai
     job = {"model": tiny, "data": pairs, "out": tmp_path, "precision": precision, "steps": 12}
     lines = train("dpo", **job, lora_rank=4)
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-6) and lines[-1]["loss"] < 0.68
-    usual = train_dpo.Config(model="", data=[]).lr
-    assert json.loads((tmp_path / "config.json").read_text())["lr"] == 10 * usual
+    train("dpo", **job | {"out": tmp_path / "full", "steps": 1})
+    rates = [json.loads((tmp_path / run / "config.json").read_text())["lr"] for run in ("", "full")]
+    assert rates[0] == 10 * rates[1]
+
+
+@pytest.mark.parametrize("specials", [[EOS], [EOS, "<spare>"]])
+def test_an_adapter_scores_the_eos_where_the_base_pads_with_it(specials, pairs, tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    base, out = tmp_path / "base", tmp_path / "run"
+    write_new_model(base, byte_tokenizer(specials), layers=1, width=8, heads=1, context=64, std=0.3)
+    edit_json(base / "config.json", pad_token_id=0)
+    edit_json(base / "tokenizer_config.json", pad_token=EOS)
+    train("rm", model=base, data=pairs, out=out, lora_rank=2, lr=0.01)
+    theirs = peft.AutoPeftModelForSequenceClassification.from_pretrained(out / "adapter")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out / "adapter")
+    texts = ["good", "a bad pear"][: len(specials)]  # with a spare token, in a padded batch
+    inputs = tokenizer([f"Q {text}{EOS}" for text in texts], padding=True, return_tensors="pt")
+    reward = Reward(str(out / "model"), Runtime(Settings(device="cpu", precision="fp32")))
+    ours = reward([Sample("Q", " " + text) for text in texts])
+    assert_close(theirs(**inputs).logits[:, 0].double(), ours, atol=1e-5, rtol=0)

@@ -1,6 +1,8 @@
 """The client against mock servers, and against our own server. All are on loopback."""
 
 import json
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from helpers import (
+    CHATML,
+    ROOT,
+    byte_tokenizer,
+    edit_json,
     failure,
     largest_difference,
     read_jsonl,
@@ -18,7 +24,9 @@ from helpers import (
     reward_model,
     tool,
     train,
+    weights,
 )
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import train_ppo
@@ -30,6 +38,7 @@ from minirlhf.flags import RewardSettings, Settings
 from minirlhf.pretrained import load_model
 from minirlhf.rewards import Reward, Sample, http
 from minirlhf.runtime import Runtime
+from minirlhf.scratch import EOS, write_new_model
 
 RUNTIME = Runtime(Settings(device="cpu", precision="fp32"))
 SAMPLES = [Sample("a", ""), Sample("naïve", " 茶"), Sample("long " * 200, "end"), Sample("", "b")]
@@ -266,6 +275,7 @@ def request(*data, shape=None):
         ("/infer", request(["a"], [7]), {}, 400),
         ("/infer", request(["a"], ["\ud800"]), {}, 400),
         ("/infer", request(["a"], ["b", "c"]), {}, 400),
+        ("/infer", request(["a"], ["b " * 2**20]), {}, 400),
         ("/infer", request(["a"], ["b"], shape=[2, 1]), {}, 400),
         ("/infer", request(["a"] * 257, ["b"] * 257), {}, 400),
         ("/infer", "{}", {"Inference-Header-Content-Length": "2"}, 400),
@@ -317,3 +327,61 @@ def test_a_checker_may_refuse_the_probe_but_a_wrong_path_is_told_at_once(mock):
     assert Reward(url + "/get_reward", RUNTIME)([Sample("a", "b", {"answer": 1})]).tolist() == [2]
     with pytest.raises(UserError, match="404"):
         Reward(mock(lambda path, body: (404, b"")) + "/get_reward", RUNTIME)
+
+
+def test_openrlhf_gets_the_eos_last_as_in_its_own_training(mock, tmp_path):
+    tokenizer = byte_tokenizer([EOS, "<|im_start|>", "<|im_end|>"])
+    write_new_model(tmp_path, tokenizer, layers=1, width=4, heads=1, context=256)
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=CHATML, eos_token="<|im_end|>")
+    bodies = []
+    url = mock(lambda path, body: bodies.append(body) or lengths(path, body)) + "/get_reward"
+    reward = Reward(url, RUNTIME, RewardSettings(reward=[url], reward_tokenizer=str(tmp_path)))
+    reward([Sample([{"role": "user", "content": "Tea?"}], "Yes"), Sample("Tea?", " Yes\n")])
+    assert bodies[-1]["query"] == [
+        "<|im_start|>user\nTea?<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>",
+        "Tea? Yes <|im_end|>",
+    ]
+
+
+def test_a_served_reward_knows_all_that_a_local_one_does(serve, tiny, tmp_path):
+    (tmp_path / "r.py").write_text("def f(responses, finished):\n    return finished\n")
+    samples = [Sample("a", "b"), Sample("a", "b", continues=False, finished=False)]
+    for spec in (f"{reward_model(tiny, tmp_path / 'rm')}:pair", f"{tmp_path}/r.py:f"):
+        local, remote = Reward(spec, RUNTIME), Reward(serve(spec).url, RUNTIME)
+        assert_close(remote(samples), local(samples))
+        assert remote.learned == local.learned == spec.endswith("pair")
+
+    classifier = reward_model(tiny, tmp_path / "classifier")  # one that reads `Sample.text`
+    head = weights(classifier)
+    head["score.weight"] = torch.cat([head["score.weight"], -head["score.weight"]])
+    save_file(head, classifier / "model.safetensors")
+    edit_json(classifier / "config.json", id2label={"0": "good", "1": "bad"})
+    local = Reward(f"{classifier}:good", RUNTIME)(samples)
+    assert local[0] != local[1]
+    assert_close(Reward(serve(f"{classifier}:good").url, RUNTIME)(samples), local)
+
+
+def test_a_served_checker_may_use_an_alarm(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "import signal, time\ndef f(responses):\n"
+        "    try:\n        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)\n"
+        "        signal.setitimer(signal.ITIMER_REAL, 0.01)\n        time.sleep(9)\n"
+        "    except Exception as error:\n        return [isinstance(error, ZeroDivisionError)]\n"
+    )
+    line = [sys.executable, "-m", "minirlhf", "serve", "--reward", f"{tmp_path}/r.py:f", "--port=0"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
+        try:
+            assert Reward(server.stdout.readline().strip(), RUNTIME)(SAMPLES[:1]).tolist() == [1]
+        finally:
+            server.kill()
+
+
+def test_a_run_whose_server_dies_goes_on_at_another_address(mock, tiny, pairs, tmp_path, capsys):
+    answers = iter(range(5))  # the probe, the starting samples, and three steps
+    dying = mock(lambda path, body: lengths(path, body) if next(answers, 9) < 9 else (500, {}))
+    job, other = {"model": tiny, "data": pairs, "steps": 6}, mock(lengths) + "/get_reward"
+    message = failure(capsys, train, "ppo", **job, reward=dying, out=tmp_path / "run")
+    assert "Saved after step 3" in message
+    main(["ppo", "--out", str(tmp_path / "run"), "--resume", "--reward", other])
+    train("ppo", **job, reward=other, out=tmp_path / "whole")
+    assert largest_difference(tmp_path / "run/model", tmp_path / "whole/model") == 0

@@ -128,4 +128,4 @@ def test_help_is_grouped_and_gives_defaults(capsys):
         main(["dpo", "--help"])
     text = " ".join(capsys.readouterr().out.split())
     order = ["inputs and outputs:", "--model TEXT", "training:", "--lr", "speed and memory:"]
-    assert sorted(order, key=text.index) == order and "(default: 1e-05;" in text
+    assert sorted(order, key=text.index) == order and "(default: 1e-05 at 82M" in text

@@ -6,11 +6,15 @@ import random
 import shutil
 import signal
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
+    ROOT,
     copy_model,
+    edit_json,
     failure,
     finish,
     largest_difference,
@@ -18,6 +22,7 @@ from helpers import (
     reward_model,
     start,
     train,
+    train_flags,
     weights,
     without_times,
     write_jsonl,
@@ -25,7 +30,13 @@ from helpers import (
 from safetensors.torch import save_file
 
 from minirlhf import checkpoint
+from minirlhf.commands import main
+from minirlhf.console import UserError
+from minirlhf.data.dataset import load_rows
+from minirlhf.flags import TrainSettings
+from minirlhf.launch import launch
 from minirlhf.optim import Optimizer
+from minirlhf.pretrained import load_tokenizer
 from minirlhf.run import Run
 
 TRAINERS = ["sft", "rm", "dpo", "ppo"]
@@ -197,7 +208,7 @@ def test_two_runs_cannot_share_a_folder(job, tmp_path, capsys):
     job |= {"out": tmp_path / "run", "steps": 10**6}
     process = start("sft", **job)
     try:
-        assert "rows" in process.stderr.readline()
+        assert any("rows" in line for line in process.stderr)
         assert "in use by another run" in failure(capsys, train, "sft", **job, resume=True)
     finally:
         process.kill()
@@ -226,3 +237,123 @@ def test_a_ctrl_c_that_breaks_the_step_is_told_as_an_interrupt(job, tmp_path, mo
     monkeypatch.setattr(Optimizer, "update", compiler_killed)
     message = failure(capsys, train, "sft", **job, out=tmp_path / "run", status=130)
     assert "Interrupted in step 1" in message
+
+
+def failing_reward(folder, call, how="raise KeyError"):
+    """It fails at that call, counted from 1, as long as the file `broken` is there."""
+    (folder / "broken").touch()
+    (folder / "r.py").write_text(
+        "import pathlib\ncalls = []\ndef f(responses):\n    calls.append(0)\n"
+        f"    if len(calls) == {call} and pathlib.Path(__file__).with_name('broken').exists():\n"
+        f"        {how}\n    return [text.count('e') + len(text) for text in responses]\n"
+    )
+    return f"{folder}/r.py:f"
+
+
+# The calls are the starting samples, a step each, and three for the evaluation after step 4.
+@pytest.mark.parametrize(
+    ("call", "how", "saved"),
+    [(4, "raise KeyError", 2), (4, "exit()", 2), (7, "raise KeyError", 4), (9, "exit(0)", 4)],
+)
+def test_a_failing_reward_loses_no_step(call, how, saved, job, tmp_path, capsys):
+    job |= {"reward": failing_reward(tmp_path, call, how), "eval_fraction": 0.2, "eval_every": 4}
+    message = failure(capsys, train, "ppo", **job, out=tmp_path / "run")
+    assert f"Saved after step {saved}." in message and "r.py:f raised" in message
+    (tmp_path / "broken").unlink()
+    main(["ppo", "--out", str(tmp_path / "run"), "--resume"])
+    assert f"Resuming after step {saved} " in capsys.readouterr().err
+    train("ppo", **job, out=tmp_path / "whole")
+    assert_identical(tmp_path / "whole", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("command", "update", "copied", "saved"),
+    [("sft", 6, 0, 5), ("dpo", 6, 0, 5), ("ppo", 7, 0, 3), ("ppo", 8, 10**6, 3), ("ppo", 8, 0, 2)],
+)
+def test_a_bug_saves_the_last_whole_step_and_never_half_of_one(
+    command, update, copied, saved, job, tmp_path, monkeypatch, capsys
+):
+    """PPO's eighth update is the second of its fourth step."""
+    job["save_every"], real, calls = 2, Optimizer.update, iter(range(1, 99))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("minirlhf.run.COPIED_WEIGHTS", copied)
+        patch.setattr(
+            Optimizer, "update", lambda *a, **k: 1 / (next(calls) - update) and real(*a, **k)
+        )
+        train(command, **job, out=tmp_path / "run")
+    train(command, **job, out=tmp_path / "run", resume=True)
+    assert f"Resuming after step {saved} " in capsys.readouterr().err
+    train(command, **job, out=tmp_path / "whole")
+    assert_identical(tmp_path / "whole", tmp_path / "run")
+
+
+@pytest.mark.parametrize("command", TRAINERS)
+def test_out_and_resume_are_enough_from_any_folder(command, job, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    job |= {"model": copy_model(job["model"], Path("m")), "data": shutil.copy(job["data"], ".")}
+    job |= {"seed": 3, "eval_fraction": 0.3}
+    if command == "ppo":
+        job["reward"] = shutil.copy(ROOT / "tests/reward_functions.py", ".") + ":vowels"
+    train(command, **job, out=tmp_path / "whole")
+    interrupt(monkeypatch, capsys, command, 5, signal.SIGHUP, **job, out=tmp_path / "run")
+    monkeypatch.chdir("run")
+    main([command, "--out", ".", "--resume"])
+    assert_identical(tmp_path / "whole", tmp_path / "run")
+
+
+@pytest.mark.parametrize("command", TRAINERS)
+def test_a_finished_run_is_left_alone_or_given_more_steps(command, job, tmp_path, capsys):
+    job |= {"lr_decay": "none", "warmup": 0, "lora_rank": 2 * (command == "rm")}
+    out = tmp_path / "run"
+    train(command, **job | {"steps": 4}, out=out)
+    (out / "model/README.md").write_text("mine")
+    edit_json(out / "model/config.json", mine=True)
+    again = [command, "--out", str(out), "--resume"]
+    main(again)
+    assert "mine" in (out / "model/config.json").read_text()
+    assert "has done 4 steps" in failure(capsys, main, [*again, "--steps", "3"])
+
+    main([*again, "--steps", "12"])
+    assert (out / "model/README.md").read_text() == "mine"
+    train(command, **job, out=tmp_path / "whole")
+    assert_identical(tmp_path / "whole", out)
+
+
+def own_script(stop_at=0, **state):
+    def train(cfg, run):
+        data = load_rows(cfg, load_tokenizer(cfg.model), "completion")
+        model = run.runtime.load(cfg.model)
+        run.begin(data, Optimizer(run.runtime, [model], cfg.lr, data.steps), **state)
+        for step in run.steps():
+            state["totals"]["sum"] += np.float32(0.1)
+            if step == stop_at:
+                raise UserError("stopped")
+            state["totals"][step], state["seen"][step] = [np.arange(2)], 1
+            run.log({"sum": torch.tensor(float(state["totals"]["sum"]), requires_grad=True)})
+
+    return train
+
+
+def test_a_scripts_own_state_may_hold_numpy_and_dicts_and_it_may_log_tensors(job, tmp_path, capsys):
+    argv = train_flags("sft", **job, out=tmp_path, resume=True)
+    script = own_script(3, totals={"sum": np.float32(0)}, seen=np.zeros(13))
+    assert "Saved after step 2" in failure(capsys, launch, TrainSettings, script, argv)
+    totals, seen = {"sum": np.float32(0)}, np.zeros(13)
+    launch(TrainSettings, own_script(totals=totals, seen=seen), argv)
+    assert type(totals["sum"]) is np.float32 and totals[1][0].tolist() == [0, 1]
+    assert seen.sum() == 12
+    sums = [line["sum"] for line in read_jsonl(tmp_path / "metrics.jsonl")]
+    assert sums == pytest.approx([n / 10 for n in range(1, 13)])
+
+
+@pytest.mark.parametrize("state", [0.5, {"where": Path()}])
+def test_state_that_cannot_be_saved_is_refused_before_step_1(state, job, tmp_path, capsys):
+    argv = train_flags("sft", **job, out=tmp_path / "run")
+    assert "state 'odd'" in failure(capsys, launch, TrainSettings, own_script(odd=state), argv)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_bug_in_an_export_is_not_told_as_a_full_disk(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("minirlhf.pretrained.write_weights", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("sft", **job, out=tmp_path / "run")

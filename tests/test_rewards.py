@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 import torch
@@ -13,11 +14,13 @@ from helpers import (
     tool,
     train,
     weights,
+    words,
     write_jsonl,
 )
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from minirlhf.commands import main
 from minirlhf.console import UserError
 from minirlhf.flags import Settings
 from minirlhf.rewards import Reward, Sample
@@ -35,7 +38,7 @@ QUESTION = [{"role": "user", "content": "Tea?"}]
         ("too_few", "gave 1 scores for 2 responses"),
         ("words", "must return a list of numbers"),
         ("missing", "a function's NAME"),
-        ("answer_column", "missing 1 required positional argument: 'answer'"),
+        ("answer_column", "wants `answer`, which is not a column"),
     ],
 )
 def test_a_bad_function_is_named(name, message):
@@ -126,3 +129,95 @@ def test_scores_never_fall_out_of_line_with_their_rows(tmp_path, capsys):
     assert "line 1: the conversation has no answer" in failure(
         capsys, tool, capsys, "score", **flags
     )
+
+
+def given_to(signature, tmp_path, sample):
+    """What a function with these parameters is given."""
+    (tmp_path / "f.py").write_text(
+        f"def f({signature}):\n    f.given = dict(locals())\n    return [0]\n"
+    )
+    reward = Reward(f"{tmp_path}/f.py:f", RUNTIME)
+    reward([sample])
+    return reward.scorers[0].function.given
+
+
+P, R, A = ["Tea?"], ["Yes"], ["4"]
+
+
+@pytest.mark.parametrize(
+    ("signature", "expected"),
+    [
+        ("responses, answer", {"responses": R, "answer": A}),
+        ("responses, prompts", {"responses": R, "prompts": P}),
+        ("completions, answer, **k", {"completions": R, "k": {"prompts": P, "response": ["old"]}}),
+        ("p, r", {"p": P, "r": R}),
+        ("p, r, /, answer", {"p": P, "r": R, "answer": A}),
+        ("questions, responses", {"questions": P, "responses": R}),
+        ("prompt, response", {"prompt": P, "response": R}),
+        ("response, prompt", {"prompt": P, "response": R}),
+        ("responses, response", {"responses": R, "response": ["old"]}),
+        ("responses, scale=2, answer=None", {"responses": R, "scale": 2, "answer": A}),
+        ("*, responses, messages, finished", {"messages": [QUESTION], "finished": [False]}),
+        ("*args, **k", {"args": (P, R), "k": {"answer": A, "response": ["old"]}}),
+    ],
+)
+def test_arguments_go_by_name(signature, expected, tmp_path):
+    sample = Sample(QUESTION, "Yes", {"answer": "4", "response": "old"}, finished=False)
+    given = given_to(signature, tmp_path, sample)
+    assert {name: given[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("signature", ["texts, answer", "texts", "prompts"])
+def test_a_function_that_would_score_the_prompts_is_refused(signature, tmp_path):
+    with pytest.raises(UserError, match="needs a parameter named `responses`"):
+        given_to(signature, tmp_path, Sample("a", "b", {"answer": "4"}))
+
+
+def test_a_reward_model_cuts_as_in_its_training_and_tells(tiny, tmp_path, capsys):
+    rows = [{"prompt": "Q", "chosen": f"a{n}" + "x" * 30, "rejected": "b" * 20} for n in range(9)]
+    data = write_jsonl(tmp_path / "a.jsonl", rows)
+    flags = {"model": tiny, "data": data, "eval_data": data, "out": tmp_path / "run"}
+    margin = train("rm", **flags, max_length=8)[-1]["eval_margin"]
+    capsys.readouterr()
+    main(["score", *words(reward=tmp_path / "run/model", data=data, precision="fp32")])
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["margin"] == pytest.approx(margin, abs=1e-5)
+    assert "18 of 18 texts were cut" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "doubt"),
+    [
+        ("a{}", "b{}", ""),
+        ("a{}", "bbbb{}", "better than length"),
+        (None, None, "better than chance"),
+    ],
+)
+def test_a_poor_reward_model_says_so_and_ppo_repeats_it(
+    chosen, rejected, doubt, tiny, tmp_path, capsys
+):
+    draws = random.Random(0)
+    texts = [(chosen, rejected) if chosen else draws.sample(["a{}", "b{}"], 2) for _ in range(200)]
+    rows = [
+        {"prompt": f"Q{n}", "chosen": good.format(n), "rejected": bad.format(n)}
+        for n, (good, bad) in enumerate(texts)
+    ]
+    job = {"model": tiny, "data": write_jsonl(tmp_path / "a.jsonl", rows)}
+    train("rm", **job, out=tmp_path / "rm", steps=30, batch_size=16, lr=3e-3, eval_fraction=0.2)
+    first = capsys.readouterr().err
+    train("ppo", **job, out=tmp_path / "ppo", reward=tmp_path / "rm/model")
+    for told in (first, capsys.readouterr().err):
+        assert ("Warning" in told) == bool(doubt) and doubt in told
+
+
+def test_a_reward_that_fails_on_the_last_chunk_loses_no_sample(tiny, pairs, tmp_path, capsys):
+    (tmp_path / "r.py").write_text(
+        "def f(prompts, responses):\n    assert not prompts[0].startswith('Q8')\n"
+        "    return list(range(len(responses)))\n"
+    )
+    flags = {"model": tiny, "data": pairs, "reward": f"{tmp_path}/r.py:f", "max_new_tokens": 2}
+    with pytest.raises(SystemExit, match="2"):
+        main(["sample", *words(**flags, n=32, pairs=tmp_path / "new.jsonl", jsonl=True)])
+    scores = [json.loads(line)["reward"] for line in capsys.readouterr().out.splitlines()]
+    assert len(scores) == 320 and scores.count(None) == 64
+    assert len(read_jsonl(tmp_path / "new.jsonl")) == 8

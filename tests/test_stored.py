@@ -8,15 +8,28 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT, train
+from helpers import ROOT, read_jsonl, train
+
+from minirlhf.commands import main
 
 STORED = ROOT / "tests/stored"
+CASES = {
+    k: v for f in sorted(STORED.glob("cases*.json")) for k, v in json.loads(f.read_text()).items()
+}
 
 
 @pytest.mark.parametrize("command", ["sft", "rm", "dpo", "ppo"])
 def test_a_stored_run_resumes(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    case = json.loads((STORED / "cases.json").read_text())[command]
+    case = CASES[command]
     lines = train(command, **case["flags"], out=tmp_path / "stored" / command, resume=True)
     assert "Resuming after step 2" in capsys.readouterr().err
     assert [line["loss"] for line in lines] == pytest.approx(case["losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_stored_run_needs_no_flags_to_resume(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    main([name.partition("-")[0], "--out", name, "--resume"])
+    lines = read_jsonl(tmp_path / "stored" / name / "metrics.jsonl")
+    assert [line["loss"] for line in lines] == pytest.approx(CASES[name]["losses"], abs=1e-4)

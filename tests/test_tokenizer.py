@@ -76,7 +76,7 @@ def test_all_stages_share_the_prompt_and_the_text_joins_up(make, prompt, tmp_pat
     row = {"prompt": prompt, "chosen": "pear", "rejected": " (none)"}
     (sft,), (dpo,) = encode(tokenizer, row), encode(tokenizer, row, "pair")
     (rm,) = encode(tokenizer, row, "pair", scored=True)
-    (query,) = encode_queries([Record(prompt)], tokenizer, 256, 8, Counter())
+    (query,) = encode_queries([Record(prompt)], tokenizer)
     assert sft.prompt == dpo.prompt == rm.prompt == list(query.ids)
     for ids, text in zip(dpo.responses, ("pear", " (none)"), strict=True):
         assert tokenizer.files.tokenizer.decode(dpo.prompt + ids) == prompt + text
@@ -208,7 +208,7 @@ def test_a_template_that_refuses_a_row_is_named_with_the_line(tmp_path):
     tokenizer = ours(tmp_path, byte_tokenizer(), chat_template=template)
     records = [Record(QUESTION, where="line 1"), Record(CHAT[:3], where="line 2")]
     with pytest.raises(UserError, match=r"line 2: .* too many turns"):
-        encode_queries(records, tokenizer, 99, 1, Counter())
+        encode_queries(records, tokenizer)
 
 
 def test_added_tokens_in_the_older_file_are_read(tmp_path):

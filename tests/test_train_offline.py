@@ -9,11 +9,12 @@ from helpers import copy_model, largest_difference, read_jsonl, train, weights, 
 from safetensors.torch import save_file
 
 import train_dpo
-from minirlhf.batch import Row
+from minirlhf.batch import Row, pack
 from minirlhf.console import UserError
 from minirlhf.flags import Settings
-from minirlhf.optim import Optimizer, schedule
-from minirlhf.pretrained import load_tokenizer
+from minirlhf.logits import logprobs
+from minirlhf.optim import Optimizer, evaluate, schedule
+from minirlhf.pretrained import load_model, load_tokenizer
 from minirlhf.runtime import Runtime
 
 
@@ -87,7 +88,8 @@ def test_the_fallback_template_is_saved_only_by_a_run_that_used_it(tiny, pairs, 
 
 @pytest.mark.parametrize("command", ["sft", "rm", "dpo", "ppo"])
 def test_micro_batches_change_nothing(command, tiny, pairs, tmp_path):
-    flags = {"model": tiny, "data": pairs, "steps": 3, "lr": 1e-3}
+    # At 1e-8, Adam makes whole steps of rounding errors where the true gradient is 0.
+    flags = {"model": tiny, "data": pairs, "steps": 3, "lr": 1e-3, "adam_eps": 1e-5}
     a, b = (train(command, **flags, out=tmp_path / str(n), micro_batch_tokens=n) for n in (1, 999))
     assert [x["loss"] for x in a] == pytest.approx([x["loss"] for x in b], abs=1e-5)
     assert largest_difference(tmp_path / "1/model", tmp_path / "999/model") < 1e-5
@@ -127,3 +129,58 @@ def test_the_schedule_rises_then_falls_and_wastes_no_step():
     shares = [schedule(step, 100) for step in range(1, 101)]
     assert shares[:6] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 95 / 96])
     assert 0 < shares[-1] < 0.02 and schedule(1, 1) == 1
+
+
+def test_the_other_schedules():
+    assert [schedule(s, 4, 0, "linear") for s in (1, 2, 3, 4)] == [1, 0.75, 0.5, 0.25]
+    assert [schedule(s, 4, 0.5, "none") for s in (1, 2, 3, 4)] == [0.5, 1, 1, 1]
+    cosine = [(1 + math.cos(math.pi * n / 4)) / 2 for n in range(4)]
+    assert [schedule(s, 4, 0, "cosine") for s in (1, 2, 3, 4)] == pytest.approx(cosine)
+
+
+@pytest.mark.parametrize("norm", [0, 0.01])
+def test_the_optimisers_flags_give_a_plain_adamw_loop(norm, tiny, pairs, tmp_path):
+    flags = {"lr": 1e-2, "warmup": 0, "lr_decay": "none", "weight_decay": 0.5, "adam_eps": 1e-4}
+    flags |= {"max_grad_norm": norm, "steps": 3, "batch_size": 10}
+    train("sft", model=tiny, data=pairs, out=tmp_path / "run", **flags)
+
+    model, tokenizer, rows = load_model(tiny), load_tokenizer(tiny), read_jsonl(pairs)
+    prompts, responses = ([row[key] for row in rows] for key in ("prompt", "chosen"))
+    ids = zip(tokenizer.prompts(prompts), tokenizer.responses(prompts, responses), strict=True)
+    batch = pack([Row(prompt, [response]) for prompt, response in ids])
+    groups = [{"params": [p], "weight_decay": 0.5 * (p.ndim > 1)} for p in model.parameters()]
+    adam = torch.optim.AdamW(groups, lr=1e-2, eps=1e-4)
+    for _ in range(3):
+        adam.zero_grad()
+        (-logprobs(model, batch)[batch.mask].mean()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), norm or math.inf)
+        adam.step()
+    trained = load_model(tmp_path / "run/model").state_dict()
+    torch.testing.assert_close(trained, model.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_a_reward_models_first_step_moves_its_blocks_at_the_full_rate(tiny, pairs, tmp_path):
+    """With a head of zeros, or with an epsilon larger than the gradients, it would not."""
+    train("rm", model=tiny, data=pairs, out=tmp_path, steps=1, lr=1e-3)
+    key = "transformer.h.0.mlp.c_fc.weight"
+    assert (weights(tmp_path / "model")[key] - weights(tiny)[key]).abs().median() > 0.99e-3
+
+
+def test_dpo_from_its_result_with_the_old_reference_starts_where_it_ended(tiny, pairs, tmp_path):
+    job = {"data": pairs, "eval_data": pairs, "batch_size": 10, "lr": 1e-3}
+    ended = train("dpo", **job, model=tiny, out=tmp_path / "a")[-1]["eval_loss"]
+    lines = train("dpo", **job, model=tmp_path / "a/model", reference=tiny, out=tmp_path / "b")
+    assert lines[0]["loss"] == pytest.approx(ended, abs=1e-5) and ended < 0.6
+
+
+def test_held_out_errors_are_between_rows(tiny, pairs, tmp_path):
+    line = train("rm", model=tiny, data=pairs, eval_data=pairs, out=tmp_path, lr=0)[-1]
+    p = line["eval_accuracy"]
+    assert 0 < p < 1 and line["eval_accuracy_error"] == pytest.approx((p * (1 - p) / 9) ** 0.5)
+    figures = [name for name in line if name.startswith("eval_") and "_error" not in name]
+    assert all(f"{name}_error" in line for name in figures)
+
+    # Tokens of loss 4, and 1 x 9: the mean is 1.3, and the rows are off by 2.7 and -2.7.
+    runtime = Runtime(Settings(device="cpu"))
+    result = evaluate(runtime, lambda batch: {"x": batch.unpack(batch.targets.float())}, ROWS)
+    assert result == pytest.approx({"x": 1.3, "x_error": (2 * 2 * 2.7**2) ** 0.5 / 10})

@@ -11,6 +11,7 @@ from helpers import (
     copy_model,
     edit_json,
     failure,
+    fixed_policy,
     largest_difference,
     random_model,
     read_jsonl,
@@ -18,7 +19,6 @@ from helpers import (
     reward_model,
     train,
     without_times,
-    write_jsonl,
 )
 
 import train_ppo
@@ -26,28 +26,11 @@ from minirlhf.batch import Row
 from minirlhf.flags import Settings
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
-from minirlhf.pretrained import load_model, load_tokenizer, save_model
 from minirlhf.runtime import Runtime
-from minirlhf.scratch import EOS, letter_tokenizer, write_new_model
+from minirlhf.scratch import EOS, write_new_model
 
 METRICS = "step seconds lr loss reward kl kl_coef entropy length eos_rate repetition"
 METRICS += " clip_fraction approx_kl explained_variance"
-
-
-def fixed_policy(folder, logits):
-    """A model whose logits for EOS, "a", "b" and "c" are these, whatever came before."""
-    write_new_model(folder, letter_tokenizer("abc"), layers=1, width=4, heads=1, context=32)
-    model = load_model(folder)
-    model.final_norm.weight.data.zero_()
-    model.final_norm.bias.data = torch.tensor(logits, dtype=torch.float32)
-    model.embed.weight.data = torch.eye(4)
-    save_model(model, load_tokenizer(folder), folder)
-    return folder
-
-
-@pytest.fixture
-def letters(tmp_path):
-    return write_jsonl(tmp_path / "letters.jsonl", [{"prompt": "a"}, {"prompt": "bc"}])
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 
 from minirlhf import __version__
 from minirlhf.errors import clear_errors
@@ -24,6 +26,15 @@ TOOLS = {
 }
 
 
+def _installed(name: str) -> ModuleType:
+    """The script beside this package. `python -m` would find a copy in the working folder first."""
+    sys.path.insert(0, home := str(Path(__file__).parents[2]))
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(home)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser("minirlhf", description="RLHF from scratch on PyTorch.")
@@ -34,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = parser.parse_args(words[:1]).command
 
     if name in TRAINERS:
-        script = importlib.import_module(f"train_{name}")
+        script = _installed(f"train_{name}")
         script.launch(script.Config, script.train, words[1:], f"minirlhf {name}")
     else:
         with clear_errors():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from minirlhf.console import say
 from minirlhf.exact import BETA, ExactTask
+from minirlhf.scratch import new_folder
 
 
 def recipes(folder: Path) -> dict[str, list[str]]:
@@ -46,7 +47,8 @@ def main(argv: Sequence[str]) -> None:
         print(json.dumps(asdict(ExactTask(args.folder, args.beta).measure(args.check))))
         return
 
-    task = ExactTask.write(args.folder, args.t5)
+    with new_folder(args.folder):
+        task = ExactTask.write(args.folder, args.t5)
     start = task.measure(args.folder / "model").distance
     say(f"The starting model is {start:.3f} nats from the optimum. To get there:")
     for name, words in recipes(args.folder).items():

@@ -11,7 +11,7 @@ from typing import Any
 from minirlhf.console import UserError, say
 from minirlhf.data.files import read_rows
 from minirlhf.flags import REQUIRED, Flags, flag, parse
-from minirlhf.scratch import make_empty_folder, train_tokenizer, write_new_model
+from minirlhf.scratch import new_folder, train_tokenizer, write_new_model
 
 
 @dataclass(kw_only=True)
@@ -19,7 +19,7 @@ class Config(Flags):
     data: list[str] = flag(REQUIRED, "files to learn tokens from")
     out: Path = flag(REQUIRED, "a new folder")
     words: bool = flag(False, "whole words as tokens, and not BPE")
-    vocab_size: int = flag(4096, "the most tokens to learn", above=0)
+    vocab_size: int = flag(4096, "the most tokens to learn", at_least=3)
     layers: int = flag(4, "blocks", above=0)
     width: int = flag(128, "of the hidden state; a multiple of --heads", above=0)
     heads: int = flag(4, "of attention", above=0)
@@ -43,8 +43,8 @@ def main(argv: Sequence[str]) -> None:
     corpus = [text for file in cfg.data for _, row in read_rows(file) for text in texts(row)]
     if not any(map(str.strip, corpus)):
         raise UserError(f"{', '.join(cfg.data)} holds no text")
-    make_empty_folder(cfg.out)
-    tokenizer = train_tokenizer(corpus, cfg.vocab_size, cfg.words)
     sizes = {name: getattr(cfg, name) for name in ("layers", "width", "heads", "context")}
-    write_new_model(cfg.out, tokenizer, **sizes, seed=cfg.seed)
+    with new_folder(cfg.out):
+        tokenizer = train_tokenizer(corpus, cfg.vocab_size, cfg.words)
+        write_new_model(cfg.out, tokenizer, **sizes, seed=cfg.seed)
     say(f"{cfg.out} is a model of {tokenizer.get_vocab_size():,} tokens. `minirlhf sft` trains it.")

@@ -7,20 +7,30 @@ minirlhf sample --model runs/sft/model --data prompts.jsonl --reward R --n 4 --p
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from minirlhf.chat import Prompt, plain_text
 from minirlhf.console import UserError, print_side_by_side, progress, say
-from minirlhf.data.dataset import report
-from minirlhf.data.encode import Query, encode_queries
+from minirlhf.data.dataset import report, watch_template
+from minirlhf.data.encode import Query, cut_middle, encode_queries, prompt_room
 from minirlhf.data.fields import ALIASES, KEYS
 from minirlhf.data.records import Record, read_records
-from minirlhf.flags import REQUIRED, REWARD_HELP, RewardSettings, flag, parse
+from minirlhf.defaults import room_to_respond
+from minirlhf.flags import (
+    CHAT_HELP,
+    CHOSEN,
+    LONGEST_ROW,
+    REQUIRED,
+    REWARD_HELP,
+    RewardSettings,
+    flag,
+    parse,
+)
 from minirlhf.pretrained import load_tokenizer
-from minirlhf.rewards import Reward
+from minirlhf.rewards import Reward, Sample
 from minirlhf.rollout import as_text
 from minirlhf.runtime import Runtime, generator
 from minirlhf.sampler import Sampling
@@ -33,13 +43,15 @@ CHUNK = 128  # responses between updates of the progress bar
 class Config(RewardSettings):
     model: list[str] = flag(REQUIRED, "folders or hub names")
     prompt: list[str] = flag([], "text to continue")
-    chat: bool = flag(False, "send --prompt as a user's message, through the chat template")
+    chat: bool = flag(False, CHAT_HELP)
     data: list[str] = flag([], "files of prompts, in place of --prompt")
     columns: list[str] = flag([], "other column names, as in prompt=question")
     reward: list[str] = flag([], REWARD_HELP)
     n: int = flag(1, "responses to each prompt, from each model", above=0)
-    max_new_tokens: int = flag(64, "the longest response", above=0)
-    max_length: int = flag(1024, "tokens in a prompt and its response together", at_least=2)
+    max_new_tokens: int = flag(
+        CHOSEN, "the longest response (default: 64; in a conversation, up to 1,024)", above=0
+    )
+    max_length: int = flag(LONGEST_ROW, "tokens in a prompt and its response together", at_least=2)
     temperature: float = flag(1.0, "0 is greedy", at_least=0)
     top_k: int = flag(0, "draw from this many likeliest tokens; 0 is all", at_least=0)
     top_p: float = flag(1.0, "draw from the likeliest tokens with this mass", above=0, at_most=1)
@@ -66,7 +78,7 @@ class Answer:
     model: str
     text: str
     finished: bool
-    reward: float | None
+    reward: float | None = None
 
 
 def main(argv: Sequence[str]) -> None:
@@ -75,65 +87,112 @@ def main(argv: Sequence[str]) -> None:
     notes: Counter[str] = Counter()
     records = [Record(text) for text in cfg.prompt]
     records += read_records(cfg.data, "prompt", cfg.columns, notes)
-    for record in records:
-        if cfg.chat and isinstance(record.prompt, str):
-            record.prompt = [{"role": "user", "content": record.prompt}]
+    records = [record.as_chat() for record in records] if cfg.chat else records
+    jobs = prepare(cfg, records, notes)
+    reward = Reward(cfg.reward, runtime, cfg) if cfg.reward else None
 
-    jobs = []  # every model's prompts are checked before any weights are read
+    output = Output(cfg, records)
+    try:
+        for place, (name, tokenizer, queries) in enumerate(jobs, start=1):
+            for start, samples in respond(cfg, runtime, name, tokenizer, queries):
+                answers = [Answer(name, s.response, s.finished) for s in samples]
+                output.add(start, answers)  # first, since scoring may fail
+                for answer, score in zip(answers, reward(samples) if reward else [], strict=False):
+                    answer.reward = score.item()
+                if place == len(jobs):
+                    output.flush()
+    finally:
+        output.flush(everything=True)
+        output.tell()
+    if reward:
+        reward.tell_cuts()
+    if cfg.pairs and not output.pairs:
+        raise UserError("each prompt's responses all scored the same, so there are no pairs")
+
+
+def prepare(
+    cfg: Config, records: list[Record], notes: Counter[str]
+) -> list[tuple[str, Tokenizer, list[Query]]]:
+    """Each model's prompts, which are all checked before any weights are read."""
+    jobs, rooms = [], []
     for name in cfg.model:
-        tokenizer, told = load_tokenizer(name, "language"), notes.copy()
-        queries = encode_queries(records, tokenizer, cfg.max_length, cfg.max_new_tokens, told)
+        tokenizer = load_tokenizer(name, "language")
+        queries = encode_queries(watch_template(records, name, tokenizer), tokenizer)
+        limit = min(cfg.max_length, tokenizer.context)
+        rooms.append(room_to_respond([min(len(q.ids), limit // 2) for q in queries] or [0], limit))
+        jobs.append((name, tokenizer, queries))
+    if cfg.max_new_tokens is None:  # a plain prompt's continuation may never end
+        plain = all(isinstance(record.prompt, str) for record in records)
+        cfg.max_new_tokens = min(rooms + [64] * plain)
+    for _, tokenizer, queries in jobs:
+        room, told = prompt_room(tokenizer, cfg.max_length, cfg.max_new_tokens), notes.copy()
+        told[f"truncated to {room} tokens"] = sum(len(query.ids) > room for query in queries)
+        queries[:] = [Query(cut_middle(query.ids, room), query.record) for query in queries]
         if cfg.data or told.total():
             report(cfg.data or ["--prompt"], len(queries), told)
-        if cfg.prompt and tokenizer.uses_template and not cfg.chat:
-            say(f"{name} has a chat template: add --chat to ask it a question.")
-        jobs.append((name, tokenizer, queries))
-    reward = Reward(cfg.reward, runtime, cfg) if cfg.reward else None
-    by_model = [answer(cfg, runtime, reward, *job) for job in jobs]
-
-    pairs = []
-    for number, record in enumerate(records):
-        answers = [each[number * cfg.n + i] for i in range(cfg.n) for each in by_model]
-        if cfg.pairs:
-            pairs += best_and_worst(record, answers)
-        if cfg.jsonl or not cfg.pairs:
-            show(cfg, record.prompt, answers)
-    if cfg.pairs:
-        lines = "".join(json.dumps(pair, default=str) + "\n" for pair in pairs)
-        if not lines:
-            raise UserError("each prompt's responses all scored the same, so there are no pairs")
-        Path(cfg.pairs).write_text(lines)
-        say(f"{cfg.pairs}: {len(pairs):,} pairs; {len(records) - len(pairs):,} ties left out")
+    return jobs
 
 
-def answer(
-    cfg: Config,
-    runtime: Runtime,
-    reward: Reward | None,
-    name: str,
-    tokenizer: Tokenizer,
-    queries: list[Query],
-) -> list[Answer]:
-    """One model's `n` answers to each prompt in turn. All models get the same random draws."""
+def respond(
+    cfg: Config, runtime: Runtime, name: str, tokenizer: Tokenizer, queries: list[Query]
+) -> Iterator[tuple[int, list[Sample]]]:
+    """`n` responses to each prompt, a chunk at a time. All models get the same random draws."""
     model = runtime.load_frozen(name, role=f"model {name}")
     sampling = Sampling(
         cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature, cfg.top_k, cfg.top_p
     )
     draws, size = generator(cfg.seed), max(1, CHUNK // cfg.n)
-    answers: list[Answer] = []
     with progress(len(queries), "prompt") as bar:
         for start in range(0, len(queries), size):
             chunk = queries[start : start + size]
             rows = runtime.sample(model, [query.ids for query in chunk], sampling, draws, cfg.n)
-            samples = as_text(chunk, rows, tokenizer)
-            scores = reward(samples).tolist() if reward else [None] * len(samples)
-            ends = [
-                response[-1] in tokenizer.stop_ids for row in rows for response in row.responses
-            ]
-            for sample, finished, score in zip(samples, ends, scores, strict=True):
-                answers.append(Answer(name, sample.response, finished, score))
+            yield start, as_text(chunk, rows, tokenizer)
             bar.update(len(chunk))
-    return answers
+
+
+class Output:
+    """Holds each prompt's answers until they are written, which a failure doesn't prevent."""
+
+    def __init__(self, cfg: Config, records: list[Record]) -> None:
+        self.cfg, self.records = cfg, records
+        self.waiting: dict[int, list[list[Answer]]] = {}  # for a prompt, each model's
+        self.latest = self.prompts = self.pairs = self.responses = self.cut = 0
+
+    def add(self, start: int, answers: list[Answer]) -> None:
+        for number, first in enumerate(range(0, len(answers), self.cfg.n), start):
+            self.waiting.setdefault(number, []).append(answers[first : first + self.cfg.n])
+            self.latest = number
+        self.responses += len(answers)
+        self.cut += sum(not answer.finished for answer in answers)
+
+    def flush(self, everything: bool = False) -> None:
+        """Write the prompts up to the one that was last answered, or all."""
+        for number in [n for n in self.waiting if everything or n <= self.latest]:
+            by_model, record = self.waiting.pop(number), self.records[number]
+            answers = [answer for turn in zip(*by_model, strict=True) for answer in turn]
+            scored = [answer for answer in answers if answer.reward is not None]
+            if self.cfg.pairs and scored:
+                self.prompts += 1
+                for pair in best_and_worst(record, scored):
+                    self._write(self.cfg.pairs, pair)
+            if self.cfg.jsonl or not self.cfg.pairs or len(scored) < len(answers):
+                show(self.cfg, record.prompt, answers, len(by_model))
+
+    def tell(self) -> None:
+        if self.cut:
+            limit = f"--max-new-tokens {self.cfg.max_new_tokens}"
+            say(f"{self.cut:,} of {self.responses:,} responses were cut off at {limit}.")
+        if self.pairs:
+            ties = self.prompts - self.pairs
+            say(f"{self.cfg.pairs}: {self.pairs:,} pairs; {ties:,} ties left out")
+
+    def _write(self, name: str, pair: dict[str, Any]) -> None:
+        try:
+            with open(name, "a") as file:
+                file.write(json.dumps(pair, default=str) + "\n")
+        except OSError as error:
+            raise UserError(f"--pairs {name} could not be written: {error}") from None
+        self.pairs += 1
 
 
 def best_and_worst(record: Record, answers: list[Answer]) -> list[dict[str, Any]]:
@@ -148,7 +207,7 @@ def best_and_worst(record: Record, answers: list[Answer]) -> list[dict[str, Any]
     return [pair]
 
 
-def show(cfg: Config, prompt: Prompt, answers: list[Answer]) -> None:
+def show(cfg: Config, prompt: Prompt, answers: list[Answer], models: int) -> None:
     if cfg.jsonl:
         for a in answers:
             line = {"model": a.model, "prompt": prompt, "response": a.text, "reward": a.reward}
@@ -157,5 +216,5 @@ def show(cfg: Config, prompt: Prompt, answers: list[Answer]) -> None:
     cells = [
         (a.model + ("" if a.reward is None else f" ({a.reward:+.2f})"), a.text) for a in answers
     ]
-    for start in range(0, len(cells), len(cfg.model)):
-        print_side_by_side(plain_text(prompt), cells[start : start + len(cfg.model)])
+    for start in range(0, len(cells), models):
+        print_side_by_side(plain_text(prompt), cells[start : start + models])

@@ -14,9 +14,10 @@ from minirlhf import losses
 from minirlhf.console import UserError, progress
 from minirlhf.data.dataset import report
 from minirlhf.data.records import read_records
-from minirlhf.flags import REQUIRED, RewardSettings, flag, parse
+from minirlhf.flags import CHAT_HELP, REQUIRED, RewardSettings, flag, parse
 from minirlhf.rewards import Reward, Sample
 from minirlhf.runtime import Runtime
+from minirlhf.stats import with_errors
 
 CHUNK = 256
 
@@ -25,13 +26,14 @@ CHUNK = 256
 class Config(RewardSettings):
     data: list[str] = flag(REQUIRED, "files of prompts with a response, or of pairs")
     columns: list[str] = flag([], "other column names, as in prompt=question response=answer")
+    chat: bool = flag(False, CHAT_HELP)
 
 
 def main(argv: Sequence[str]) -> None:
     cfg = parse(Config, argv, __doc__, "minirlhf score")
     runtime = Runtime(cfg)
     notes: Counter[str] = Counter()
-    records = list(read_records(cfg.data, "any", cfg.columns, notes))
+    records = list(read_records(cfg.data, "any", cfg.columns, notes, cfg.chat))
     report(cfg.data, len(records), notes)
     if notes and len(records[0].responses) == 1:  # the scores would not line up with the rows
         list(read_records(cfg.data, "any", cfg.columns))  # so stop at the first, and name it
@@ -40,7 +42,11 @@ def main(argv: Sequence[str]) -> None:
     pairs = len(records[0].responses) == 2
 
     reward = Reward(cfg.reward, runtime, cfg)
-    samples = [Sample(r.prompt, text, r.columns) for r in records for text in r.responses]
+    samples = [
+        Sample(r.prompt, text, r.columns, finished=finished)
+        for r in records
+        for text, finished in zip(r.responses, r.finished, strict=True)
+    ]
     scores: list[float] = []
     with progress(len(samples), "response") as bar:
         for start in range(0, len(samples), CHUNK):
@@ -52,13 +58,14 @@ def main(argv: Sequence[str]) -> None:
             if not pairs:
                 for line in zip(*parts.values(), strict=True):
                     print(json.dumps(dict(zip(parts, line, strict=True))))
+    reward.tell_cuts()
     if pairs:
         chosen, rejected = torch.tensor(scores, dtype=torch.float64).view(-1, 2).unbind(-1)
         lengths = torch.tensor([len(sample.response) for sample in samples]).view(-1, 2)
-        summary = {
-            "accuracy": losses.wins(chosen, rejected).mean().item(),
-            "length_accuracy": losses.wins(*lengths.double().unbind(-1)).mean().item(),
-            "margin": (chosen - rejected).mean().item(),
-            "pairs": len(records),
+        each = {
+            "accuracy": losses.wins(chosen, rejected),
+            "length_accuracy": losses.wins(*lengths.double().unbind(-1)),
+            "margin": chosen - rejected,
         }
-        print(json.dumps(summary))
+        summary = with_errors({name: (x, torch.ones_like(x)) for name, x in each.items()})
+        print(json.dumps(summary | {"pairs": len(records)}))

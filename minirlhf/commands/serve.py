@@ -12,10 +12,12 @@ import re
 import sys
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_address
+from queue import SimpleQueue
 from socket import AF_INET, AF_INET6
 from typing import Any
 
@@ -70,13 +72,39 @@ class Server(ThreadingHTTPServer):
         self.token = read_token()
         if not self.token and not is_loopback(host):
             raise UserError(f"--host {host} is open to other machines: set {TOKEN_VARIABLE}")
-        self.scoring = threading.Lock()  # one request at a time already uses every core
+        self.jobs: SimpleQueue[tuple[list[Sample], Future[list[float]]] | None] = SimpleQueue()
         self.address_family = AF_INET6 if ":" in host else AF_INET
         try:
             super().__init__((host, port), Handler)
         except OSError as error:
             raise UserError(f"can't listen on {host} port {port}: {error}") from None
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_port}{MODEL}"
+
+    def serve_forever(self, poll_interval: float = 0.5) -> None:
+        """Other threads read requests, and this one scores them, one at a time.
+
+        One already uses every core, and a checker's `signal.alarm` works only in the main thread.
+        """
+        threading.Thread(target=super().serve_forever, args=(poll_interval,), daemon=True).start()
+        for samples, result in iter(self.jobs.get, None):
+            try:
+                result.set_result(self.reward(samples).tolist())
+            except Exception as error:
+                result.set_exception(error)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.jobs.put(None)
+
+    def score(self, samples: list[Sample]) -> list[float]:
+        result: Future[list[float]] = Future()
+        self.jobs.put((samples, result))
+        return result.result()
+
+    def about(self) -> dict[str, Any]:
+        """What our own client chooses its defaults by."""
+        doubt = " ".join(scorer.doubt for scorer in self.reward.scorers).strip()
+        return {"learned": self.reward.learned, "log_odds": self.reward.log_odds, "doubt": doubt}
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # a client may leave at any time
@@ -125,7 +153,7 @@ class Handler(BaseHTTPRequestHandler):
             raise BadRequest(403, "with no token, the server answers only to loopback names")
         path = self.path.partition("?")[0].rstrip("/").replace("/versions/1", "")
         if self.command == "GET" and path in PAGES:
-            return PAGES[path]
+            return PAGES[path] | ({"parameters": self.server.about()} if path == MODEL else {})
         if self.command != "POST" or path != f"{MODEL}/infer":
             raise BadRequest(404, f"GET {MODEL} for the model's inputs, and POST to {MODEL}/infer")
         if "Inference-Header-Content-Length" in self.headers:
@@ -137,8 +165,7 @@ class Handler(BaseHTTPRequestHandler):
             raise BadRequest(400, str(error)) from None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise BadRequest(400, f"not an inference request in JSON: {error!r:.200}") from None
-        with self.server.scoring:
-            scores = self.server.reward(samples).tolist()
+        scores = self.server.score(samples)
         output = PAGES[MODEL]["outputs"][0] | {"shape": [len(scores), 1], "data": scores}
         return {"model_name": "reward", "outputs": [output]} | {
             k: request[k] for k in ["id"] if k in request
@@ -158,7 +185,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def read_samples(inputs: Any) -> list[Sample]:
-    """Inputs other than prompt, response and our client's `row` are columns for a function."""
+    """Inputs other than prompt, response and our client's own two are columns for a function."""
     given = {}
     for entry in inputs:
         if not isinstance(entry["data"], list):
@@ -178,7 +205,8 @@ def read_samples(inputs: Any) -> list[Sample]:
         prompt, response = (check_text(columns.pop(key), key) for key in ("prompt", "response"))
         whole, more = json.loads(columns.pop("row", "[null, {}]"))
         whole = check_messages(whole, "row") if isinstance(whole, list) else prompt
-        samples.append(Sample(whole, response, columns | more))
+        continues, finished = map(bool, json.loads(columns.pop("marks", "[true, true]")))
+        samples.append(Sample(whole, response, columns | more, continues, finished))
     return samples
 
 

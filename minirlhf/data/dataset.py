@@ -1,8 +1,8 @@
 """A run's data: what is held out, and which rows each step gets."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -12,15 +12,24 @@ import numpy as np
 
 from minirlhf.batch import Row
 from minirlhf.console import UserError, say
-from minirlhf.data.encode import Query, Rows, encode_queries, encode_rows
-from minirlhf.data.records import Need, read_records
+from minirlhf.data.encode import (
+    Query,
+    Rows,
+    cut_middle,
+    encode_queries,
+    encode_rows,
+    keys_of,
+    prompt_room,
+)
+from minirlhf.data.records import EMPTY, Need, Record, read_records
+from minirlhf.data.split import Keys, share_for, split_by_shuffle, split_by_text
 from minirlhf.flags import TrainSettings
 from minirlhf.tokenizer import Tokenizer
 
 HELD_OUT_ROWS, HELD_OUT_PROMPTS = 512, 64  # caps, which keep evaluation a small share of a run
+FEW_PROMPTS = 20  # of fewer, a held-out fifth would tell little, and might never be learnt
 
 T = TypeVar("T", covariant=True)
-Keys = tuple[int, ...]  # hashes of ever more of a row: its opening, its prompt, all of it
 
 
 class Items(Protocol[T]):
@@ -64,44 +73,80 @@ def load_rows(
 ) -> Data[Row]:
     """Completions or pairs, from --data and --eval-data. `scored` is for a reward model."""
 
-    def keys(rows: Rows) -> Iterator[Keys]:
-        for number, topic in enumerate(rows.topics):
+    def read(files: Sequence[str], notes: Counter[str]) -> Rows:
+        records = _records(files, need, cfg, tokenizer, notes)
+        return Rows(encode_rows(records, tokenizer, _limit(cfg, tokenizer), scored, notes))
+
+    def ids(rows: Rows) -> Iterator[Keys]:
+        for number in range(len(rows)):
             row = rows[number]
             prompt = tuple(row.prompt)
-            yield topic, hash(prompt), hash((prompt, *sorted(map(tuple, row.responses))))
+            yield hash(prompt), hash((prompt, *sorted(map(tuple, row.responses))))
 
-    def read(files: Sequence[str]) -> Rows:
-        return _read_rows(files, cfg.columns, cfg.max_length, tokenizer, need, scored)
-
-    data: Data[Row] = _load(cfg, read, keys, HELD_OUT_ROWS)
+    data: Data[Row] = _load(cfg, read, lambda rows: rows.keys, ids)
     per_epoch = math.ceil(len(data.train) / cfg.batch_size)
     data.steps = cfg.steps or math.ceil((cfg.epochs or 1) * per_epoch)
     data.step_tokens = sum(row.tokens for row in data.batch(1))
     data.eval_cost = len(data.held_out) / cfg.batch_size / 3
+    say(f"Training on {len(data.train):,} rows, evaluating on {len(data.held_out):,}.")
     say(_example(data.batch(1)[0], tokenizer))
     return data
 
 
-def load_queries(cfg: TrainSettings, tokenizer: Tokenizer, new: int, group: int) -> Data[Query]:
-    """Prompts, from --data and --eval-data, that each get `group` responses of `new` tokens."""
+def load_queries(
+    cfg: TrainSettings, tokenizer: Tokenizer, new: int | None, group: int
+) -> Data[Query]:
+    """Prompts, from --data and --eval-data, that each get `group` responses of `new` tokens.
 
-    def read(files: Sequence[str]) -> list[Query]:
-        notes: Counter[str] = Counter()
-        records = read_records(files, "prompt", cfg.columns, notes)
-        queries = encode_queries(records, tokenizer, cfg.max_length, new, notes)
-        report(files, len(queries), notes)
-        return queries
+    If `new` is not known yet, call `make_room` once it is.
+    """
+    room = prompt_room(tokenizer, _limit(cfg, tokenizer), new or 1)
 
-    def keys(queries: list[Query]) -> Iterator[Keys]:
-        return ((hash(query.record.opening), hash(tuple(query.ids))) for query in queries)
+    def read(files: Sequence[str], notes: Counter[str]) -> list[Query]:
+        return encode_queries(_records(files, "prompt", cfg, tokenizer, notes), tokenizer)
 
-    data: Data[Query] = _load(cfg, read, keys, HELD_OUT_PROMPTS)
+    def keys(queries: list[Query]) -> list[Keys]:
+        return [keys_of(query.record)[:2] for query in queries]
+
+    def ids(queries: list[Query]) -> Iterator[Keys]:
+        return ((hash(tuple(cut_middle(query.ids, room))),) for query in queries)
+
+    data: Data[Query] = _load(cfg, read, keys, ids, prompts=True)
     data.batch_size, data.always_full = cfg.batch_size // group, True
-    data.steps = cfg.steps or math.ceil((cfg.epochs or 1) * len(data.train) / data.batch_size)
-    data.step_tokens = sum(len(query.ids) + group * new for query in data.batch(1))
     data.eval_cost = HELD_OUT_PROMPTS / cfg.batch_size
-    say(_example(Row(data.batch(1)[0].ids), tokenizer) + "[[the sampled response]]")
+    if new:
+        make_room(data, cfg, tokenizer, new)
     return data
+
+
+def make_room(data: Data[Query], cfg: TrainSettings, tokenizer: Tokenizer, new: int) -> None:
+    """Drop the prompts with no room for `new` tokens: without its middle, a question is another."""
+    room, cut = (
+        prompt_room(tokenizer, _limit(cfg, tokenizer), new),
+        getattr(cfg, "long_prompts", "") == "cut",
+    )
+    queries = [data.items[number] for number in range(len(data.items))]
+    used = {id(query): query for query in (*(queries[n] for n in data.train), *data.held_out)}
+    if long := sum(len(query.ids) > room for query in used.values()):
+        fate = f"truncated to {room} tokens" if cut else f"dropped: they are over {room} tokens"
+        say(f"{long:,} prompts {fate}, to leave room for --max-new-tokens {new}.")
+    if cut:
+        data.items, data.held_out = (
+            [Query(cut_middle(query.ids, room), query.record) for query in some]
+            for some in (queries, data.held_out)
+        )
+    else:
+        data.train = [number for number in data.train if len(queries[number].ids) <= room]
+        data.held_out = [query for query in data.held_out if len(query.ids) <= room]
+    if not data.train:
+        raise UserError(
+            f"no prompt leaves room for --max-new-tokens {new} within {room + new} tokens: "
+            "lower that, or give --long-prompts cut"
+        )
+    data.steps = cfg.steps or math.ceil((cfg.epochs or 1) * len(data.train) / data.batch_size)
+    data.step_tokens = sum(len(query.ids) for query in data.batch(1)) + cfg.batch_size * new
+    say(f"Training on {len(data.train):,} rows, evaluating on {len(data.held_out):,}.")
+    say(_example(Row(data.batch(1)[0].ids), tokenizer) + "[[the sampled response]]")
 
 
 def load_texts(
@@ -110,24 +155,36 @@ def load_texts(
     """Rows for a second loss, if any, in batches of about so many tokens."""
     if not files:
         return None
-    rows = _read_rows(files, [], cfg.max_length, tokenizer, "completion", scored=False)
+    notes: Counter[str] = Counter()
+    records = read_records(files, "completion", [], notes)
+    rows = Rows(encode_rows(records, tokenizer, _limit(cfg, tokenizer), False, notes))
+    report(files, len(rows), notes)
     size = math.ceil(tokens * len(rows) / len(rows.ids))
     return Data(rows, range(len(rows)), [], size, cfg.seed, always_full=True)
 
 
-def _read_rows(
-    files: Sequence[str],
-    columns: Sequence[str],
-    max_length: int,
-    tokenizer: Tokenizer,
-    need: Need,
-    scored: bool,
-) -> Rows:
-    notes: Counter[str] = Counter()
-    records = read_records(files, need, columns, notes)
-    rows = Rows(encode_rows(records, tokenizer, min(max_length, tokenizer.context), scored, notes))
-    report(files, len(rows), notes)
-    return rows
+def _limit(cfg: TrainSettings, tokenizer: Tokenizer) -> int:
+    return min(cfg.max_length or tokenizer.context, tokenizer.context)
+
+
+def _records(
+    files: Sequence[str], need: Need, cfg: TrainSettings, tokenizer: Tokenizer, notes: Counter[str]
+) -> Iterator[Record]:
+    return watch_template(
+        read_records(files, need, cfg.columns, notes, cfg.chat), cfg.model, tokenizer
+    )
+
+
+def watch_template(records: Iterable[Record], model: str, tokenizer: Tokenizer) -> Iterator[Record]:
+    """Pass the records on, and tell once if a model with a chat template gets a plain prompt."""
+    told = tokenizer.files.template is None
+    for record in records:
+        plain = isinstance(record.prompt, str) and not record.document
+        # One that holds special tokens or turns has been through a template already.
+        if not told and plain and tokenizer.escape(record.opening) == record.prompt:
+            say(f"{model} has a chat template, which plain prompts don't get: --chat applies it.")
+            told = True
+        yield record
 
 
 def report(files: Sequence[str], rows: int, notes: Counter[str]) -> None:
@@ -138,49 +195,56 @@ def report(files: Sequence[str], rows: int, notes: Counter[str]) -> None:
     say(told)
 
 
-def split(keys: Sequence[Keys], fraction: float, cap: int, seed: int) -> list[int]:
-    """The rows to hold out: whole groups, by the first key of which there are enough values."""
-    wanted = min(math.ceil(fraction * len(keys)), cap, len(keys) - 1)
-    for level in range(len(keys[0])):
-        groups = defaultdict(list)
-        for number, key in enumerate(keys):
-            groups[key[level]].append(number)
-        members = list(groups.values())
-        shuffled = [members[i] for i in np.random.default_rng(seed).permutation(len(members))]
-        held: list[int] = []
-        for group in shuffled[1:]:  # one group is always left to train on
-            if len(held) < wanted and len(held) + len(group) <= 2 * wanted:
-                held += group
-        if 2 * len(held) >= wanted:
-            break
-    if held and level == 2:
-        say("There are too few prompts to hold whole ones out, so the split is by distinct row.")
-    return held
-
-
 def _load(
     cfg: TrainSettings,
-    read: Callable[[Sequence[str]], Items[T]],
-    keys_of: Callable[[Any], Iterator[Keys]],
-    cap: int,
+    read: Callable[[Sequence[str], Counter[str]], Items[T]],
+    keys_in: Callable[[Any], list[Keys]],  # of each item's text
+    ids_in: Callable[[Any], Iterator[Keys]],  # hashes of its ids, the last being of them all
+    prompts: bool = False,
 ) -> Data[T]:
-    items = source = read(cfg.data)
-    keys = list(keys_of(items))
-    train: Sequence[int] = range(len(items))
+    def checked(files: Sequence[str]) -> tuple[Items[T], int]:
+        notes: Counter[str] = Counter()
+        items = read(files, notes)
+        report(files, len(items), notes)
+        dropped = (
+            n for note, n in notes.items() if note.startswith("dropped") and EMPTY not in note
+        )
+        return items, len(items) + sum(dropped)
+
+    items, rows = checked(cfg.data)
+    keys, cap = keys_in(items), HELD_OUT_PROMPTS if prompts else HELD_OUT_ROWS
+    data = Data(items, range(len(items)), [], cfg.batch_size, cfg.seed)
     if cfg.eval_data:
-        source = read(cfg.eval_data)
-        held = _order(cfg.seed, 0, len(source)).tolist()
-        seen = {key[-1] for key in keys}
-        if shared := sum(key[-1] in seen for key in keys_of(source)):
+        source, _ = checked(cfg.eval_data)
+        seen = {key[-1] for key in ids_in(items)}
+        if shared := sum(key[-1] in seen for key in ids_in(source)):
             say(f"Warning: {shared:,} rows of --eval-data are also in --data, which flatters it.")
+        data.held_out = [source[n] for n in _order(cfg.seed, 0, len(source))[:cap].tolist()]
+        return data
+    if prompts and cfg.eval_fraction is None and len(set(keys)) < FEW_PROMPTS:
+        say("There are too few prompts to hold any out, so evaluation samples them all afresh.")
+        data.held_out = [items[n] for n in {key: n for n, key in enumerate(keys)}.values()]
+        return data
+
+    share = min(0.2, share_for(HELD_OUT_ROWS // 2, rows))
+    cfg.choose("eval_fraction", share, f"for {rows:,} rows")
+    if not cfg.eval_fraction:
+        return data
+    if cfg.split == "text":
+        held = split_by_text(keys, min(cfg.eval_fraction, share_for(HELD_OUT_ROWS, rows)), cfg.seed)
+        if prompts:  # no later stage evaluates on the rest, so they may be trained on
+            used = {keys[n][0] for n in held[:cap]}
+            held = [n for n in held if keys[n][0] in used]
     else:
-        held = split(keys, cfg.eval_fraction, cap, cfg.seed)
-        train = np.setdiff1d(train, held).tolist()
-        if cfg.eval_fraction and not held:
-            say("Too few distinct rows to hold any out: give --eval-data to evaluate.")
-    held_out = [source[i] for i in held[:cap]]
-    say(f"Training on {len(train):,} rows, evaluating on {len(held_out):,}.")
-    return Data(items, train, held_out, cfg.batch_size, cfg.seed)
+        by_ids = [(key[0], *ids) for key, ids in zip(keys, ids_in(items), strict=True)]
+        held = split_by_shuffle(by_ids, cfg.eval_fraction, cap, cfg.seed)
+    data.train = np.setdiff1d(data.train, held).tolist()
+    data.held_out = [items[n] for n in held[:cap]]
+    if not held:
+        say("Too few distinct rows to hold any out: give --eval-data to evaluate.")
+    elif {keys[n][1] for n in held} & {keys[n][1] for n in data.train}:
+        say("There are too few prompts to hold whole ones out, so the split is by distinct row.")
+    return data
 
 
 def _example(row: Row, tokenizer: Tokenizer) -> str:

@@ -4,13 +4,14 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import TypeVar
 
 from minirlhf.batch import Row
 from minirlhf.console import UserError
 from minirlhf.data.records import Record
-from minirlhf.tokenizer import Tokenizer
+from minirlhf.data.split import Keys, digest
+from minirlhf.tokenizer import AT_ONCE, Tokenizer
 
 T = TypeVar("T")
 
@@ -26,14 +27,14 @@ class Query:
 class Rows:
     """A list of rows, kept as one array of ids: 4 bytes a token, where lists would take 36."""
 
-    def __init__(self, rows: Iterable[tuple[Row, int]]) -> None:
+    def __init__(self, rows: Iterable[tuple[Row, Keys]]) -> None:
         self.ids = array("i")
         self.cuts = array("q", [0])  # where each prompt and each response ends in `ids`
         self.firsts = array("q", [0])  # where each row's cuts begin
         self.trained: dict[int, bytes] = {}
-        self.topics = array("q")
-        for number, (row, topic) in enumerate(rows):
-            self.topics.append(topic)
+        self.keys: list[Keys] = []
+        for number, (row, keys) in enumerate(rows):
+            self.keys.append(keys)
             for part in (row.prompt, *row.responses):
                 self.ids.extend(part)
                 self.cuts.append(len(self.ids))
@@ -49,6 +50,15 @@ class Rows:
         prompt, *responses = (self.ids[start:end].tolist() for start, end in pairwise(cuts))
         trained = self.trained.get(number)
         return Row(prompt, responses, None if trained is None else list(map(bool, trained)))
+
+
+def keys_of(record: Record) -> Keys:
+    """From its text, and from none that only some trainers read."""
+    return (
+        digest(record.opening.strip()),
+        digest(record.prompt),
+        digest(record.prompt, *record.responses[:1]),
+    )
 
 
 def cut_middle(ids: Sequence[int], length: int) -> Sequence[int]:
@@ -78,16 +88,15 @@ def fit(row: Row, limit: int, scored: bool = False) -> Row:
 
 def encode_rows(
     records: Iterable[Record], tokenizer: Tokenizer, limit: int, scored: bool, notes: Counter[str]
-) -> Iterator[tuple[Row, int]]:
-    """Rows to train on, each with a hash of its opening. `notes` counts cuts and drops."""
+) -> Iterator[tuple[Row, Keys]]:
+    """Rows to train on, each with its keys for the split. `notes` counts cuts and drops."""
     for chunk in _chunks(records):
         rows = _located(chunk, lambda some: list(_encode(some, tokenizer, scored)))
         for record, row in zip(chunk, rows, strict=True):
             if record.document:  # in windows that overlap by the one token that isn't predicted
-                ids = [*row.prompt, *row.responses[0]]
-                for start in range(0, len(ids) - 1, limit - 1):
-                    window = ids[start : start + limit]
-                    yield Row(window[:1], [window[1:]]), hash(tuple(window))
+                for start in range(0, len(row.prompt) - 1, limit - 1):
+                    window = list(row.prompt[start : start + limit])
+                    yield Row(window[:1], [window[1:]]), (digest(window),) * 3
                 continue
             fitted = fit(row, limit, scored)
             if len(row.responses) == 2 and fitted.responses[0] == fitted.responses[1]:
@@ -97,30 +106,25 @@ def encode_rows(
                 notes["dropped: a response is both empty and marked as cut off"] += 1
             else:
                 notes[f"truncated to {limit} tokens"] += fitted is not row
-                yield fitted, hash(record.opening)
+                yield fitted, keys_of(record)
 
 
-def encode_queries(
-    records: Iterable[Record], tokenizer: Tokenizer, max_length: int, new: int, notes: Counter[str]
-) -> list[Query]:
-    """Prompts that leave room for `new` tokens within `max_length`."""
+def prompt_room(tokenizer: Tokenizer, max_length: int, new: int) -> int:
+    """The longest prompt that leaves room for `new` tokens."""
     context = tokenizer.context
     if new >= min(max_length, context):
         limit = (
             f"the model's context of {context}" if new >= context else f"--max-length {max_length}"
         )
         raise UserError(f"--max-new-tokens {new} leaves no room for a prompt in {limit}: lower it")
-    queries = []
+    return min(max_length, context) - new
+
+
+def encode_queries(records: Iterable[Record], tokenizer: Tokenizer) -> list[Query]:
+    queries: list[Query] = []
     for chunk in _chunks(records):
         prompts = _located(chunk, lambda some: tokenizer.prompts([r.prompt for r in some]))
-        for record, ids in zip(chunk, prompts, strict=True):
-            notes[f"truncated to {max_length - new} tokens"] += len(ids) > max_length - new
-            queries.append(Query(array("i", cut_middle(ids, max_length - new)), record))
-    if (longest := max((len(query.ids) for query in queries), default=0)) + new > context:
-        raise UserError(
-            f"a prompt of {longest} tokens and --max-new-tokens {new} exceed the model's context "
-            f"of {context}: lower that, or give --max-length {context} to shorten long prompts"
-        )
+        queries += (Query(array("i", ids), r) for r, ids in zip(chunk, prompts, strict=True))
     names = dict.fromkeys(name for query in queries for name in query.record.columns)
     for query in queries:  # so that a reward gets the same columns with every batch
         query.record.columns = names | query.record.columns
@@ -129,8 +133,14 @@ def encode_queries(
 
 def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     """The tokenizer uses every core on a list of texts."""
-    records = iter(records)
-    while chunk := list(islice(records, 512)):
+    chunk, size = [], 0
+    for record in records:
+        chunk.append(record)
+        size += len(str(record.prompt)) + sum(map(len, record.responses))
+        if len(chunk) == 512 or size > 4 * AT_ONCE:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
         yield chunk
 
 
@@ -148,19 +158,22 @@ def _located(records: list[Record], encode: Callable[[list[Record]], T]) -> T:
 
 
 def _encode(records: list[Record], tokenizer: Tokenizer, scored: bool) -> Iterator[Row]:
-    prompts = tokenizer.prompts([r.responses[0] if r.document else r.prompt for r in records])
-    pairs = [(r.prompt, "" if r.document else text) for r in records for text in r.responses]
+    """A document's row is all prompt."""
+    asked = [record for record in records if not record.document]
+    prompts = iter(tokenizer.prompts([record.prompt for record in asked]))
+    pairs = [(record.prompt, text) for record in asked for text in record.responses]
     encoded = iter(tokenizer.responses([p for p, _ in pairs], [text for _, text in pairs], scored))
-    for record, prompt in zip(records, prompts, strict=True):
-        responses = [next(encoded) for _ in record.responses]
+    for record in records:
+        if record.document and not tokenizer.continues:
+            raise UserError("an encoder-decoder can't train on plain text: give each row a prompt")
+        if record.document:
+            yield Row(tokenizer.document(record.responses[0]))
+            continue
+        prompt, responses = next(prompts), [next(encoded) for _ in record.responses]
         trained = None
         history = [] if isinstance(record.prompt, str) else record.prompt
         answered = tokenizer.continues and any(m["role"] == "assistant" for m in history)
-        if record.document and not tokenizer.continues:
-            raise UserError("an encoder-decoder can't train on plain text: give each row a prompt")
-        if record.document and prompt[-1] in tokenizer.stop_ids and len(prompt) > 1:
-            prompt = prompt[:-1]  # the text has an EOS of its own
-        elif len(responses) == 1 and not scored and answered:  # SFT trains on those answers too
+        if len(responses) == 1 and not scored and answered:  # SFT trains on those answers too
             answer = {"role": "assistant", "content": record.responses[0]}
             prompt, responses[0], trained = tokenizer.conversation([*history, answer])
         if not scored:

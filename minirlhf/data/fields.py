@@ -21,6 +21,7 @@ ALIASES = {
     "conversation": "messages",
     "context": "input",
 }
+LONGEST_TEXT = 2**20  # characters in a prompt, response or message; a document has no limit
 PROMPT_KEYS = ("prompt", "messages", "instruction")
 KEYS = (*PROMPT_KEYS, "input", "system", "text", "completion", "chosen", "rejected")
 
@@ -71,8 +72,8 @@ class Fields:
             raise self.missing(key)
         return self.get(key)
 
-    def text(self, key: str) -> str:
-        return check_text(self.require(key), self.names[key])
+    def text(self, key: str, longest: float = LONGEST_TEXT) -> str:
+        return check_text(self.require(key), self.names[key], longest)
 
     def messages(self, key: str) -> Messages:
         return check_messages(self.require(key), self.names[key])
@@ -92,9 +93,11 @@ def read_renames(columns: Sequence[str]) -> dict[str, str]:
     return renames
 
 
-def check_text(value: Any, key: str) -> str:
+def check_text(value: Any, key: str, longest: float = LONGEST_TEXT) -> str:
     if not isinstance(value, str):
         raise BadField(f'"{key}" must be text, not {repr(value)[:60]}')
+    if len(value) > longest:
+        raise BadField(f'"{key}" has {len(value):,} characters, and may have at most {longest:,}')
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -122,4 +125,6 @@ def check_messages(value: Any, key: str) -> Messages:
                 check_text(part.get("text"), f"{key}.content.text") for part in content
             )
         messages.append({"role": ROLES[role], "content": check_text(content, f"{key}.content")})
+    if sum(len(message["content"]) for message in messages) > LONGEST_TEXT:
+        raise BadField(f'"{key}" may have at most {LONGEST_TEXT:,} characters in all')
     return messages

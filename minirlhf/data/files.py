@@ -7,6 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,7 @@ from minirlhf.errors import import_extra
 
 Rows = Iterator[tuple[int, Any]]
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+LONGEST_LINE = 2**24  # characters
 
 
 class BrokenRow(Exception):
@@ -34,8 +36,7 @@ def read_rows(name: str, whole_text: bool = False) -> Iterator[tuple[str, dict[s
         for line, row in _parquet(path) if kind == ".parquet" else _text(path, kind, whole_text):
             if not isinstance(row, dict):
                 raise BrokenRow(line, f"a row must be a JSON object, not {type(row).__name__}")
-            if any(value not in (None, "") for value in row.values()):
-                yield f"{name}, {unit} {line}", row
+            yield f"{name}, {unit} {line}", row
     except BrokenRow as error:
         raise UserError(f"{name}, {unit} {error.args[0]}: {error.args[1]}") from None
     except UnicodeDecodeError as error:
@@ -61,21 +62,32 @@ def _text(path: Path, kind: str, whole_text: bool) -> Rows:
 
 def _parse(file: IO[str], kind: str, whole_text: bool) -> Rows:
     if kind == ".txt":
-        lines = [file.read()] if whole_text else (line.rstrip("\n") for line in file)
-        yield from ((n, {"text": text}) for n, text in enumerate(lines, 1) if text.strip())
+        stripped = ((number, text.rstrip("\n")) for number, text in _lines(file))
+        texts = [(1, file.read())] if whole_text else stripped
+        yield from ((n, {"text": text}) for n, text in texts if text.strip())
         return
-    first = next(((n, text) for n, text in enumerate(file, 1) if text.strip(" \t\n,;")), None)
-    if first:
-        yield from (_table if kind in (".csv", ".tsv") else _json)(file, *first)
+    table = kind in (".csv", ".tsv")
+    lines = _lines(file, array=not table)
+    if first := next(((n, text) for n, text in lines if text.strip(" \t\n,;")), None):
+        yield from (_table if table else _json)(file, *first)
+
+
+def _lines(file: IO[str], start: int = 1, array: bool = False) -> Iterator[tuple[int, str]]:
+    """Numbered lines. One that opens an `array` may hold all the rows, and has no limit."""
+    for number, text in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), start):
+        if len(text) > LONGEST_LINE and not (array and text.lstrip().startswith("[")):
+            raise BrokenRow(number, f"a line may have at most {LONGEST_LINE:,} characters")
+        yield number, text
 
 
 def _json(file: IO[str], start: int, first: str) -> Rows:
     """JSON Lines, which are streamed; or an array, or objects one after another."""
     decoder = json.JSONDecoder()
-    lines = first.strip().startswith("{") and first.strip().endswith("}")
-    texts = enumerate(chain([first], file), start) if lines else [(start, first + file.read())]
-    for line, text in texts:
-        yield from _json_values(decoder, line, text)
+    if first.strip().startswith("{") and first.strip().endswith("}"):
+        for line, text in chain([(start, first)], _lines(file, start + 1)):
+            yield from _json_values(decoder, line, text)
+    else:
+        yield from _json_values(decoder, start, first + file.read())
 
 
 def _json_values(decoder: json.JSONDecoder, start: int, text: str) -> Rows:
@@ -101,16 +113,20 @@ def _table(file: IO[str], start: int, first: str) -> Rows:
     delimiter = max(",;\t", key=lambda mark: len(next(csv.reader([first], delimiter=mark))))
     # A response's leading space matters, so spaces are dropped only if the header has them too.
     spaced = first.count(delimiter + " ") == first.count(delimiter) > 0
-    lines = chain([first], file)
+    lines = chain([first], (text for _, text in _lines(file, start + 1)))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = start
+    line, blanks = start, []  # rows of empty cells count only where a real row follows them
     try:
         header = [name.strip() for name in next(reader)]
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise BrokenRow(line, f'there are two columns named "{twice[0]}"')
         line = start + reader.line_num
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if not any(cell.strip() for cell in cells):
+                blanks += [line] * (len(cells) >= len(header))
+            else:
+                yield from ((blank, dict.fromkeys(filter(None, header), "")) for blank in blanks)
+                blanks.clear()
                 if len(cells) < len(header) and header[len(cells)]:
                     raise BrokenRow(line, f'the row ends before "{header[len(cells)]}"')
                 if any(cells[len(header) :]):

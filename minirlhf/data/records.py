@@ -1,11 +1,12 @@
 """Rows of every common shape -> one kind of record."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from minirlhf.chat import Messages, Prompt, shared_length
+from minirlhf.chat import Messages, Prompt, as_messages, shared_length
 from minirlhf.console import UserError
 from minirlhf.data.fields import (
     PROMPT_KEYS,
@@ -22,6 +23,7 @@ from minirlhf.data.files import read_rows
 Need = Literal["prompt", "completion", "pair", "any"]
 
 MARKER = "\n\nAssistant:"
+EMPTY = "the row is empty"
 
 
 @dataclass
@@ -40,9 +42,19 @@ class Record:
             return self.prompt.partition(MARKER)[0]
         return next((m["content"] for m in self.prompt if m["role"] == "user"), "")
 
+    def as_chat(self) -> "Record":
+        """A plain prompt becomes a user's message."""
+        if not self.document:
+            self.prompt = as_messages(self.prompt)
+        return self
+
 
 def read_records(
-    files: Sequence[str], need: Need, columns: Sequence[str] = (), notes: Counter[str] | None = None
+    files: Sequence[str],
+    need: Need,
+    columns: Sequence[str] = (),
+    notes: Counter[str] | None = None,
+    chat: bool = False,
 ) -> Iterator[Record]:
     """`columns` are words like prompt=question. `notes` counts the rows that were dropped."""
     renames = read_renames(columns)
@@ -53,27 +65,33 @@ def read_records(
             try:
                 record = to_record(row, need, renames)
                 record.where = where
-                yield record
+                yield record.as_chat() if chat else record
             except BadField as error:
                 raise UserError(f"{where}: {error}") from None
             except Unusable as reason:
-                if notes is None:
+                if notes is not None:
+                    notes[f"dropped: {reason}"] += 1
+                elif str(reason) != EMPTY:
                     raise UserError(f"{where}: {reason}") from None
-                notes[f"dropped: {reason}"] += 1
         if empty:
             raise UserError(f"{name} has no rows")
 
 
 def to_record(row: dict[str, Any], need: Need, renames: dict[str, str] | None = None) -> Record:
+    blank = all(value in (None, "") for value in row.values())
+    if blank and need != "any":
+        raise Unusable(EMPTY)
     fields = Fields(row, renames or {})
     pair = need == "pair" or (need == "any" and "rejected" in fields)
+    if blank and pair:  # a lone response is still scored, so that scores line up with rows
+        raise Unusable(EMPTY)
     keys = (
         ["chosen", "rejected"] if pair else [k for k in ("completion", "chosen") if k in fields][:1]
     )
     prompt = _prompt(fields)
 
     if prompt is None and "text" in fields and not keys:
-        text = fields.text("text")
+        text = fields.text("text", math.inf) if need == "completion" else fields.text("text")
         if need == "prompt":
             return Record(text, columns=fields.others("text"))
         return Record("", (text,), (True,), fields.others("text"), document=True)
@@ -114,7 +132,8 @@ def _prompt(fields: Fields) -> Prompt | None:
         messages = fields.messages("messages")
     elif "instruction" in fields and "prompt" not in fields:
         messages = []
-        for turn in fields.get("history") or []:
+        history = fields.get("history") or []
+        for turn in history if isinstance(history, list) else [history]:
             if not isinstance(turn, list) or len(turn) != 2:
                 raise BadField('"history" must be a list of [question, answer]')
             for role, text in zip(("user", "assistant"), turn, strict=True):

@@ -12,7 +12,7 @@ from minirlhf.console import printable
 from minirlhf.report.charts import colour, draw_all
 from minirlhf.report.runs import RunLog
 
-NOT_SETTINGS = ("out", "resume", "versions", "choices", "fingerprints")
+NOT_SETTINGS = ("out", "resume", "directory", "finished", "versions", "choices", "fingerprints")
 HEADLINES = ("reward", "kl", "accuracy", "loss")
 
 

@@ -11,7 +11,7 @@ from minirlhf.console import UserError
 from minirlhf.data.encode import cut_middle
 from minirlhf.pretrained import load_tokenizer
 from minirlhf.rewards.models import run_rows
-from minirlhf.rewards.sample import Sample
+from minirlhf.rewards.sample import Sample, Scorer
 from minirlhf.runtime import Runtime
 
 ONE = 'Prompt: """{prompt}"""\nResponse: """{response}"""\n\n{question} Answer yes or no.'
@@ -21,7 +21,9 @@ TWO = (
 )
 
 
-class JudgeScorer:
+class JudgeScorer(Scorer):
+    log_odds = True
+
     def __init__(self, name: str, question: str | None, runtime: Runtime) -> None:
         if not question:
             raise UserError('a judge needs a --judge-question, such as "Is the response polite?"')
@@ -57,6 +59,7 @@ class JudgeScorer:
         else:
             prompts = tokenizer.prompts([tokenizer.escape(text) + "\nAnswer:" for text, _ in asked])
         lines = [cut_middle(ids, tokenizer.context - 1) for ids in prompts]  # the question stays
+        self.count_cuts([len(ids) >= tokenizer.context for ids in prompts])
 
         def odds(batch: Batch, numbers: list[int]) -> Tensor:
             results = []

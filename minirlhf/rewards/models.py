@@ -1,7 +1,6 @@
 """Rewards from a model with a score head: a reward model, or a classifier's label."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +10,10 @@ from minirlhf.chat import plain_text
 from minirlhf.console import UserError
 from minirlhf.data.encode import fit
 from minirlhf.pretrained import labels, load_config, load_tokenizer
-from minirlhf.rewards.sample import Sample
+from minirlhf.rewards.record import recorded
+from minirlhf.rewards.sample import Sample, Scorer
 from minirlhf.runtime import Runtime, fill
-from minirlhf.tokenizer import Tokenizer
+from minirlhf.tokenizer import Tokenizer, in_batches
 
 
 @torch.no_grad()
@@ -26,28 +26,45 @@ def run_rows(
     return torch.cat([function(pack([rows[n] for n in g], runtime.device), g) for g in groups])
 
 
-def scored_rows(tokenizer: Tokenizer, samples: Sequence[Sample]) -> list[Row]:
-    """Through the encoder of reward training: the model's own template, and always an EOS."""
-    prompts = [sample.prompt for sample in samples]
-    responses = tokenizer.responses(prompts, [sample.response for sample in samples], scored=True)
-    return [
-        fit(Row(prompt, [response]), tokenizer.context, scored=True)
-        for prompt, response in zip(tokenizer.prompts(prompts), responses, strict=True)
-    ]
+def scored_rows(tokenizer: Tokenizer, samples: Sequence[Sample]) -> tuple[list[Row], list[bool]]:
+    """As in reward training: its template, an EOS and its length limit. Also, which were cut."""
+    limit = min(tokenizer.context, recorded(tokenizer.files.config).get("max_length") or 2**62)
+    rows, cut = [], []
+    for some in in_batches([sample.text for sample in samples]):
+        prompts, texts = [s.prompt for s in samples[some]], [s.response for s in samples[some]]
+        responses = tokenizer.responses(prompts, texts, scored=True)
+        for prompt, response in zip(tokenizer.prompts(prompts), responses, strict=True):
+            rows.append(fit(Row(prompt, [response]), limit, scored=True))
+            cut.append(len(prompt) + len(response) > limit)
+    return rows, cut
 
 
-def text_encodings(tokenizer: Tokenizer, samples: Sequence[Sample], pair: bool) -> list[Any]:
-    """As a classifier's tokenizer would. A single text that is too long loses its start."""
-    escape = tokenizer.escape
-    tokenizer.opening.enable_truncation(tokenizer.context, direction="right" if pair else "left")
-    texts = [
-        (escape(plain_text(s.prompt)), escape(s.response)) if pair else escape(s.text)
-        for s in samples
-    ]
-    return tokenizer.opening.encode_batch_fast(texts)
+def text_ids(
+    tokenizer: Tokenizer, samples: Sequence[Sample], pair: bool
+) -> tuple[list[list[int]], list[list[int]], list[bool]]:
+    """Ids and segments as a classifier's tokenizer gives them, and which texts were cut.
+
+    A single text that is too long loses its start.
+    """
+    escape, encoder = tokenizer.escape, tokenizer.opening
+    encoder.enable_truncation(tokenizer.context, direction="right" if pair else "left")
+    most = 64 * tokenizer.context  # characters; the library keeps every pairing of what it cuts off
+    ids, types, cut = [], [], []
+    for some in in_batches([sample.text for sample in samples]):
+        texts = [
+            (escape(plain_text(s.prompt)[:most]), escape(s.response[:most]))
+            if pair
+            else escape(s.text[-most:])
+            for s in samples[some]
+        ]
+        for encoding in encoder.encode_batch_fast(texts):
+            ids.append(encoding.ids)
+            types.append(encoding.type_ids)
+            cut.append(bool(encoding.overflowing))
+    return ids, types, cut
 
 
-class ModelScorer:
+class ModelScorer(Scorer):
     def __init__(self, name: str, label: str | None, pair: bool, runtime: Runtime) -> None:
         config = load_config(name, "scores")
         known = labels(config)
@@ -61,6 +78,7 @@ class ModelScorer:
         several = config.source.get("problem_type") == "multi_label_classification"
         self.independent = len(known) == 1 or several
         self.is_reward_model = config.causal and len(known) == 1 and not pair
+        self.log_odds, self.doubt = len(known) > 1, str(recorded(config.source).get("doubt") or "")
         self.pair, self.runtime = pair, runtime
         self.tokenizer = load_tokenizer(name)
         self.model = runtime.load_frozen(name, "scores", f"reward {name}")
@@ -75,7 +93,9 @@ class ModelScorer:
     def _as_trained(self, samples: Sequence[Sample]) -> Tensor:
         rows: list[Row] = []
         limit = self.runtime.micro_batch_tokens
-        for row in scored_rows(self.tokenizer, samples):
+        singles, cut = scored_rows(self.tokenizer, samples)
+        self.count_cuts(cut)
+        for row in singles:
             if rows and rows[-1].prompt == row.prompt and rows[-1].tokens + row.tokens <= limit:
                 # The prompt is run once for both.
                 row = Row(row.prompt, [*rows.pop().responses, *row.responses])
@@ -83,14 +103,15 @@ class ModelScorer:
         return run_rows(self.runtime, rows, lambda batch, _: self.model.scores(batch))
 
     def _as_text(self, samples: Sequence[Sample]) -> Tensor:
-        encodings = text_encodings(self.tokenizer, samples, self.pair)
-        lines = [encoding.ids or [self.tokenizer.eos] for encoding in encodings]
+        encoded, segments, cut = text_ids(self.tokenizer, samples, self.pair)
+        self.count_cuts(cut)
+        lines = [ids or [self.tokenizer.eos] for ids in encoded]
         rows = [Row(ids[:-1], [ids[-1:]]) if len(ids) > 1 else Row(ids, [ids]) for ids in lines]
 
         def scores(batch: Batch, numbers: list[int]) -> Tensor:
             if self.model.config.token_types < 2:
                 return self.model.scores(batch)
-            types = [kind for n in numbers for kind in encodings[n].type_ids]
+            types = [kind for n in numbers for kind in segments[n]]
             return self.model.scores(batch, torch.tensor(types, device=batch.ids.device))
 
         return run_rows(self.runtime, rows, scores)

@@ -10,23 +10,25 @@ from minirlhf.chat import plain_text
 from minirlhf.console import UserError
 from minirlhf.pretrained import load_any_tokenizer
 from minirlhf.rewards.http import Endpoint, Refused
-from minirlhf.rewards.models import scored_rows, text_encodings
-from minirlhf.rewards.sample import Sample, checked
+from minirlhf.rewards.models import scored_rows, text_ids
+from minirlhf.rewards.sample import Sample, Scorer, checked
+from minirlhf.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 TEXT_INPUTS = {
     "prompt": lambda sample: plain_text(sample.prompt),
     "response": lambda sample: sample.response,
     "text": lambda sample: sample.text,
-    # Only `minirlhf serve` takes this: with it, a served reward sees all that a local one does.
+    # Only `minirlhf serve` takes these: with them, a served reward sees all that a local one does.
     "row": lambda sample: json.dumps([sample.prompt, sample.columns], default=str),
+    "marks": lambda sample: json.dumps([sample.continues, sample.finished]),
 }
 ID_INPUTS = ("input_ids", "attention_mask")
 DEFAULT_BATCH = 256
 HALVES = {"FP16": torch.float16, "BF16": torch.bfloat16}  # Triton sends these only as raw bytes
 
 
-class RemoteScorer:
+class RemoteScorer(Scorer):
     url: str
     batch = DEFAULT_BATCH
 
@@ -61,9 +63,7 @@ class OpenRLHFScorer(RemoteScorer):
     def request(self, samples: Sequence[Sample]) -> Any:
         prompts, queries = (list(map(TEXT_INPUTS[key], samples)) for key in ("prompt", "text"))
         if self.tokenizer:
-            rows, show = scored_rows(self.tokenizer, samples), self.tokenizer.show
-            prompts = [show(row.prompt) for row in rows]
-            queries = [show([*row.prompt, *row.responses[0]]) for row in rows]
+            prompts, queries = self._as_trained(self.tokenizer, samples)
         choices = [(s.column("label"), s.column("answer"), "") for s in samples]
         labels = [next(label for label in some if label is not None) for some in choices]
         body = {"query": queries, "prompts": prompts, "labels": labels}
@@ -71,6 +71,23 @@ class OpenRLHFScorer(RemoteScorer):
         if "rewards" not in answer:
             raise UserError(f'the reward server {self.url} sent no "rewards"')
         return answer["rewards"]
+
+    def _as_trained(
+        self, tokenizer: Tokenizer, samples: Sequence[Sample]
+    ) -> tuple[list[str], list[str]]:
+        """Prompts and queries as OpenRLHF's reward training writes them: the EOS comes last."""
+        prompts, queries, eos = [], [], tokenizer.special.get(tokenizer.eos, "")
+        rows, cuts = scored_rows(tokenizer, samples)
+        self.count_cuts(cuts)
+        for sample, row, cut in zip(samples, rows, cuts, strict=True):
+            if cut:  # the server would cut the EOS off
+                prompt, query = map(tokenizer.show, (row.prompt, [*row.prompt, *row.responses[0]]))
+            else:
+                prompt, query = tokenizer.as_text(sample.prompt, sample.response)
+            query = query.rstrip("\n")
+            prompts.append(prompt)
+            queries.append(query if query.endswith(eos) else f"{query} {eos}")
+        return prompts, queries
 
 
 class InferenceScorer(RemoteScorer):
@@ -112,7 +129,10 @@ class InferenceScorer(RemoteScorer):
                     "prompt and response, text, or input_ids and attention_mask"
                 )
         if metadata.get("platform") == "minirlhf":
-            self.inputs["row"] = self.inputs["prompt"] | {"name": "row"}
+            self.inputs |= {n: self.inputs["prompt"] | {"name": n} for n in ("row", "marks")}
+            about = metadata.get("parameters", {})
+            self.learned, self.log_odds = about.get("learned", True), about.get("log_odds", False)
+            self.doubt = about.get("doubt", "")
 
         names = [entry["name"] for entry in metadata["outputs"]]
         likely = [n for n in names if n.lower().removesuffix("s") in ("reward", "score")] or names
@@ -150,7 +170,8 @@ class InferenceScorer(RemoteScorer):
         """The ids that the model would get here, padded on the right."""
         tokenizer = self.tokenizer
         if tokenizer.stop_ids and "cls_token" not in tokenizer.files.special:
-            lines = [[*row.prompt, *row.responses[0]] for row in scored_rows(tokenizer, samples)]
+            rows, cut = scored_rows(tokenizer, samples)
+            lines = [[*row.prompt, *row.responses[0]] for row in rows]
             pad = tokenizer.eos
             if "attention_mask" not in self.inputs and any(pad in ids[1:-2] for ids in lines):
                 raise UserError(
@@ -158,8 +179,9 @@ class InferenceScorer(RemoteScorer):
                     "inside this prompt. Give it that input, or use prompts with no EOS"
                 )
         else:  # BERT's kind
-            lines = [encoding.ids for encoding in text_encodings(tokenizer, samples, pair=False)]
+            lines, _, cut = text_ids(tokenizer, samples, pair=False)
             pad = tokenizer.opening.token_to_id(tokenizer.files.special.get("pad_token", "")) or 0
+        self.count_cuts(cut)
         width = max(self.length, *map(len, lines))
         return {
             "input_ids": [ids + [pad] * (width - len(ids)) for ids in lines],

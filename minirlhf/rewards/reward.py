@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from minirlhf import distributed
-from minirlhf.console import UserError
+from minirlhf.console import UserError, say
 from minirlhf.flags import RewardSettings
 from minirlhf.rewards.function import FunctionScorer
 from minirlhf.rewards.judge import JudgeScorer
@@ -44,10 +44,20 @@ class Reward:
         )
         self.scorers = [load_scorer(spec, runtime, options) for spec in self.specs]
         self.shared, self.waiting = shared, ThreadPoolExecutor()
+        for spec, scorer in zip(self.specs, self.scorers, strict=True):
+            scorer.spec = spec
+            if scorer.doubt:
+                say(f"Warning: the reward model {spec} {scorer.doubt}")
+        self.learned = any(scorer.learned for scorer in self.scorers)
+        self.log_odds = len(self.specs) == 1 and self.scorers[0].log_odds
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         """[samples] scores in float64, so that a large offset loses no digits."""
         return self.start(samples)()["reward"]
+
+    def tell_cuts(self) -> None:
+        for scorer in self.scorers:
+            scorer.tell_cuts()
 
     def start(self, samples: Sequence[Sample]) -> Callable[[], dict[str, Tensor]]:
         """Ask any servers now, and return a function that waits for them and does the rest.

@@ -1,6 +1,6 @@
 """What a reward is given, and what it must give back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from minirlhf.chat import Prompt, plain_text
-from minirlhf.console import UserError
+from minirlhf.console import UserError, say
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Sample:
     response: str
     columns: dict[str, Any] = field(default_factory=dict)  # the other fields of the prompt's row
     continues: bool = True  # whether a response goes on from a plain prompt; T5's stands apart
+    finished: bool = True  # False for a response that was cut off
 
     @property
     def text(self) -> str:
@@ -29,7 +30,28 @@ class Sample:
         return next((v for k, v in self.columns.items() if k.lower() == name.lower()), None)
 
 
-Scorer = Callable[[Sequence[Sample]], Any]  # gives one number for each sample
+class Scorer:
+    """Gives one number for each sample."""
+
+    spec = ""
+    learned = True  # a model's opinion, which a policy can fool; else a check
+    log_odds = False  # whether a score of 0 means an even chance
+    doubt = ""  # that its training left
+    seen = cut = told = 0  # samples; those too long to be read whole; and those told of
+
+    def __call__(self, samples: Sequence[Sample]) -> Any:
+        raise NotImplementedError
+
+    def count_cuts(self, cut: Sequence[bool]) -> None:
+        """Tell of the first, and again whenever the count has grown tenfold."""
+        self.seen, self.cut = self.seen + len(cut), self.cut + sum(cut)
+        if self.cut >= 10 * self.told:
+            self.tell_cuts()
+
+    def tell_cuts(self) -> None:
+        if self.cut > self.told:
+            self.told = self.cut
+            say(f"{self.cut:,} of {self.seen:,} texts were cut to fit the reward {self.spec}.")
 
 
 def checked(result: Any, samples: Sequence[Sample], name: str) -> list[float]:
