@@ -146,7 +146,7 @@ class TrainSettings(OptimizerSettings, Settings):
     chat: bool = flag(False, CHAT_HELP)
     out: str | None = flag(None, "run folder (default: a new one under runs/)", on_resume="free")
     steps: int | None = flag(None, "steps to train for, in place of --epochs", above=0)
-    epochs: float | None = flag(None, "passes over the data (default: 1)", above=0)
+    epochs: float | None = flag(None, "passes over the data (default: 1; up to 3 if few)", above=0)
     batch_size: int = flag(16, "rows in a step, over all processes", above=0)
     lr: float = learning_rate(5e-5, 1e-6)
     max_length: int = flag(CHOSEN, LENGTH_HELP, at_least=2)

@@ -13,7 +13,8 @@ UNSTATED_IN_PPO = {"long_prompts": "cut", "hold_length": False}
 def migrated(config: dict[str, Any]) -> dict[str, Any]:
     if "fingerprints" not in config:  # it is no run
         return {}
-    return UNSTATED | (UNSTATED_IN_PPO if "ppo_epochs" in config else {}) | config
+    length = {} if config.get("steps") or config.get("epochs") else {"epochs": 1}
+    return UNSTATED | (UNSTATED_IN_PPO if "ppo_epochs" in config else {}) | config | length
 
 
 def read_config(folder: str | Path) -> dict[str, Any]:

@@ -157,3 +157,11 @@ def test_kl_is_measured_from_the_reference(letters, tmp_path, capsys):
     write_new_model(tmp_path / "d", byte_tokenizer(), layers=1, width=4, heads=1, context=32)
     message = failure(capsys, train, "ppo", **job, reference=tmp_path / "d", out=tmp_path / "e")
     assert "needs the policy's vocabulary" in message and "runs on" not in message
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(10, 30), (30, 60), (60, 60)])
+def test_a_small_file_gets_more_epochs(rows, steps, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}] * rows)
+    flags = words(model=fixed_policy(tmp_path / "m", [0] * 4), data=data, out=tmp_path / "run")
+    main(["sft", *flags, "--batch-size", "1"])
+    assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == steps

@@ -28,6 +28,7 @@ from minirlhf.tokenizer import Tokenizer
 
 HELD_OUT_ROWS, HELD_OUT_PROMPTS = 512, 64  # caps, which keep evaluation a small share of a run
 FEW_PROMPTS = 20  # of fewer, a held-out fifth would tell little, and might never be learnt
+FEW_STEPS, MOST_EPOCHS = 50, 3  # by default, a small file is passed over until it gives so many
 
 T = TypeVar("T", covariant=True)
 
@@ -85,6 +86,9 @@ def load_rows(
 
     data: Data[Row] = _load(cfg, read, lambda rows: rows.keys, ids)
     per_epoch = math.ceil(len(data.train) / cfg.batch_size)
+    if not cfg.steps:
+        passes = min(math.ceil(FEW_STEPS / per_epoch), MOST_EPOCHS)
+        cfg.choose("epochs", passes, f"as an epoch is {per_epoch:,} steps")
     data.steps = cfg.steps or math.ceil((cfg.epochs or 1) * per_epoch)
     data.step_tokens = sum(row.tokens for row in data.batch(1))
     data.eval_cost = len(data.held_out) / cfg.batch_size / 3
