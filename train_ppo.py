@@ -85,6 +85,7 @@ class Config(RewardSettings, TrainSettings):
     minibatches: int = flag(2, "updates in each of those passes", above=0)
     clip: float = flag(0.2, "of the probability ratio and of the value's change", above=0)
     value_coef: float = flag(0.1, "weight of the value loss", at_least=0)
+    scale_value_loss: bool = flag(True, "divide that by the variance of the returns, if over 1")
     ptx_data: list[str] = flag([], "text to go on modelling alongside", on_resume="files")
     ptx_coef: float = flag(0.1, "weight of the loss on --ptx-data", at_least=0)
 
@@ -257,7 +258,8 @@ def ppo_loss(
     policy_loss, clipped = ppo.policy_loss(logp, old_logp, batch.take(advantages), mask, cfg.clip)
     value_loss = ppo.value_loss(values, old_values, batch.take(returns), mask, cfg.clip)
     # Advantages are whitened but returns are not, so one huge score would swamp the policy's loss.
-    value_coef = cfg.value_coef / ppo.masked_variance(returns, rollout.mask).clamp(min=1)
+    spread = ppo.masked_variance(returns, rollout.mask).clamp(min=1)
+    value_coef = cfg.value_coef / (spread if cfg.scale_value_loss else 1)
     return {
         "loss": policy_loss + value_coef * value_loss,
         "value_loss": value_loss,
