@@ -17,15 +17,19 @@ from torch import Tensor
 
 from minirlhf import losses
 from minirlhf.batch import Batch, Row
-from minirlhf.console import UserError
-from minirlhf.data.dataset import load_rows
-from minirlhf.flags import TrainSettings, flag, learning_rate
-from minirlhf.launch import launch
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
-from minirlhf.optim import Loss, Optimizer, evaluate
-from minirlhf.pretrained import load_tokenizer
-from minirlhf.run import Run
+from minirlhf.run.script import (
+    Run,
+    TrainSettings,
+    UserError,
+    command_line,
+    evaluate,
+    flag,
+    learning_rate,
+    load_rows,
+    load_tokenizer,
+)
 
 
 @dataclass(kw_only=True)
@@ -44,31 +48,32 @@ class Config(TrainSettings):
 
 
 def train(cfg: Config, run: Run) -> None:
-    runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
+    loader, workers, tokenizer = run.loader, run.workers, load_tokenizer(cfg.model, "language")
     data = load_rows(cfg, tokenizer, "pair")
-    policy = runtime.load(cfg.model, role="policy")
-    reference = runtime.load_reference(cfg.reference, policy) if cfg.reference else policy.frozen()
-    optimizer = Optimizer(runtime, [policy], cfg.lr, data.steps)
+    policy = loader.load(cfg.model, role="policy")
+    reference = loader.load_reference(cfg.reference, policy) if cfg.reference else policy.frozen()
+    optimizer, loss = run.optimizer(data, policy), partial(pair_loss, cfg, policy)
 
     # The reference never changes, so it runs once for each pair, when that pair is first used.
     known = torch.full((len(data.items), 2), torch.nan)
     known_held_out = torch.full((len(data.held_out), 2), torch.nan)
 
-    def loss_for(rows: Sequence[Row], table: Tensor, numbers: list[int]) -> Loss:
-        new = table[numbers, 0].isnan().nonzero().flatten().tolist()
-        if new:
-            logp = runtime.infer(partial(response_logprobs, reference), [rows[i] for i in new])
+    def look_up(rows: Sequence[Row], table: Tensor, numbers: list[int]) -> Tensor:
+        """[responses]: the reference's log-probs of rows with these places in a table."""
+        if new := table[numbers, 0].isnan().nonzero().flatten().tolist():
+            logp = workers.infer(partial(response_logprobs, reference), [rows[i] for i in new])
             table[[numbers[i] for i in new]] = logp.view(-1, 2).cpu()
-        return partial(pair_loss, cfg, policy, table[numbers].flatten().to(runtime.device))
+        return table[numbers].flatten()
 
     def held_out() -> dict[str, float]:
-        loss = loss_for(data.held_out, known_held_out, list(range(len(data.held_out))))
-        return evaluate(runtime, loss, data.held_out)
+        ref_logp = look_up(data.held_out, known_held_out, list(range(len(data.held_out))))
+        return evaluate(workers, loss, data.held_out, ref_logp=ref_logp)
 
     run.begin(data, optimizer, held_out, known=known, known_held_out=known_held_out)
     for step in run.steps():
         rows = data.batch(step)
-        run.log(optimizer.update(step, loss_for(rows, known, data.numbers(step)), rows))
+        ref_logp = look_up(rows, known, data.numbers(step))
+        run.log(optimizer.update(step, loss, rows, ref_logp=ref_logp))
     run.export("model", policy, tokenizer)
 
 
@@ -78,11 +83,11 @@ def response_logprobs(model: Transformer, batch: Batch) -> Tensor:
 
 
 def pair_loss(
-    cfg: Config, policy: Transformer, reference_logp: Tensor, batch: Batch
+    cfg: Config, policy: Transformer, batch: Batch, ref_logp: Tensor
 ) -> dict[str, Tensor]:
     """A value for each pair of one micro-batch. The optimiser takes the means."""
     chosen, rejected = response_logprobs(policy, batch).view(-1, 2).unbind(-1)
-    ref_chosen, ref_rejected = batch.take(reference_logp).view(-1, 2).unbind(-1)
+    ref_chosen, ref_rejected = ref_logp.view(-1, 2).unbind(-1)
     if cfg.loss == "sigmoid":
         loss = losses.dpo_loss(
             chosen, rejected, ref_chosen, ref_rejected, cfg.beta, cfg.label_smoothing
@@ -105,4 +110,4 @@ def pair_loss(
 
 
 if __name__ == "__main__":
-    launch(Config, train)
+    command_line(Config, train)

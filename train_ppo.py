@@ -8,59 +8,49 @@ It maximises E[score] - beta KL(policy || reference), the reference being the st
 The loop is in `train`, below the flags, and docs/tour.md follows a batch through it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
-from statistics import fmean
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from minirlhf import defaults, losses, ppo
-from minirlhf.batch import Batch, length_mask
-from minirlhf.console import UserError
-from minirlhf.critic import Critic, load_critic
-from minirlhf.data.dataset import load_queries, load_texts
-from minirlhf.data.encode import Query
+from minirlhf import losses, ppo
+from minirlhf.batch import Batch
+from minirlhf.critic import Critic
+from minirlhf.distributed import generator
 from minirlhf.ema import EMA
-from minirlhf.flags import CHOSEN, REWARD_HELP, RewardSettings, TrainSettings, flag, learning_rate
-from minirlhf.launch import launch
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
-from minirlhf.monitor import Monitor
-from minirlhf.optim import Optimizer
-from minirlhf.pretrained import load_tokenizer
-from minirlhf.rewards import Reward
-from minirlhf.rollout import Rollout, as_text
-from minirlhf.run import Run
-from minirlhf.runtime import Runtime, generator
+from minirlhf.run.script import (
+    CHOSEN,
+    Monitor,
+    Query,
+    Reward,
+    Rollout,
+    RolloutSettings,
+    Run,
+    UserError,
+    command_line,
+    flag,
+    learning_rate,
+    load_queries,
+    load_texts,
+    load_tokenizer,
+    suit_answers,
+    suit_reward,
+)
 from minirlhf.sampler import Sampling
-from minirlhf.tokenizer import Tokenizer
-
-OPENINGS = str(files("minirlhf") / "openings.txt")
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
-DEFAULT_STEPS = 100
 
 
 @dataclass(kw_only=True)
-class Config(RewardSettings, TrainSettings):
-    model: str = flag("distilbert/distilgpt2", "the starting policy", on_resume="model")
-    data: list[str] = flag([], "files of prompts (default: film reviews')", on_resume="files")
-    reward: list[str] = flag([], REWARD_HELP, on_resume="reward")
+class Config(RolloutSettings):  # which has the model, data, reward, batch size and sampling
     reference: str | None = flag(None, "what KL is from (default: --model)", on_resume="model")
     critic: str | None = flag(None, "a model for the critic (default: a head)", on_resume="model")
-    epochs: float | None = flag(
-        None, f"passes over the prompts (default: {DEFAULT_STEPS} steps)", above=0
-    )
-    batch_size: int = flag(32, "responses in a step, over all processes", above=0)
     lr: float = learning_rate(5e-5, 1e-6)
     adam_eps: float = flag(1e-5, "a gradient well under this barely moves its weight", above=0)
 
-    max_new_tokens: int = flag(CHOSEN, "the longest response (default: suits the model)", above=0)
-    long_prompts: Literal["drop", "cut"] = flag("drop", "those with no room for a response")
-    temperature: float = flag(1.0, "of sampling, and of every log-prob", above=0)
     normalize_reward: bool = flag(True, "scale scores to mean 0 and deviation 1 at the start")
     unfinished_penalty: float = flag(0.0, "taken from the scaled score of a response with no EOS")
     length_bonus: float = flag(0.0, "added to the scaled score for each token")
@@ -90,22 +80,13 @@ class Config(RewardSettings, TrainSettings):
     ptx_coef: float = flag(0.1, "weight of the loss on --ptx-data", at_least=0)
 
     ema_decay: float = flag(0.992, "of the averaged policy; 0 turns it off", at_least=0, below=1)
-    guard: bool = flag(True, "stop if the policy collapses", on_resume="free")
 
     @property
     def group(self) -> int:
         return self.group_size or (1 if self.advantage == "gae" else 4)
 
     def __post_init__(self) -> None:
-        if not self.data and not self.reward:
-            self.data, self.reward = [OPENINGS], [SENTIMENT]
-            self.choose("max_new_tokens", 16, "for film reviews")
-        if not self.data or not self.reward:
-            missing = "--reward" if self.data else "--data"
-            raise UserError(f"{missing} is required, unless both --data and --reward are left out")
         super().__post_init__()
-        if not self.steps and not self.epochs:
-            self.steps = DEFAULT_STEPS
         if self.kl_horizon and self.kl_horizon < self.batch_size:
             raise UserError("--kl-horizon counts responses, and must be at least --batch-size")
         if self.batch_size % self.group:
@@ -115,106 +96,87 @@ class Config(RewardSettings, TrainSettings):
 
 
 def train(cfg: Config, run: Run) -> None:
-    runtime, tokenizer = run.runtime, load_tokenizer(cfg.model, "language")
-    data = load_queries(cfg, tokenizer, cfg.max_new_tokens, cfg.group)
-    reward = Reward(cfg.reward, runtime, cfg)
+    loader, workers, tokenizer = run.loader, run.workers, load_tokenizer(cfg.model, "language")
+    prompts, reward = load_queries(cfg, tokenizer, cfg.group), Reward(cfg.reward, loader, cfg)
     critic = None
     if cfg.advantage == "gae":
-        critic = load_critic(cfg.critic, cfg, tokenizer, runtime, cfg.normalize_reward)
-    policy = runtime.load(cfg.model, role="policy")
+        critic = loader.load_critic(cfg.critic, cfg.model, cfg.normalize_reward)
+    policy = loader.load(cfg.model, role="policy")
     start = policy.frozen()
-    reference = runtime.load_reference(cfg.reference, policy) if cfg.reference else start
+    reference = loader.load_reference(cfg.reference, policy) if cfg.reference else start
     ema = EMA(policy, cfg.ema_decay) if cfg.ema_decay else None
-    defaults.suit_answers(cfg, runtime, data, tokenizer, start)
-    texts = load_texts(cfg.ptx_data, cfg, tokenizer, data.step_tokens / cfg.minibatches)
+    suit_answers(cfg, workers, prompts, tokenizer, start)  # chooses --max-new-tokens
+    sampling = Sampling(cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature)
+    texts = load_texts(cfg.ptx_data, cfg, tokenizer, prompts.step_tokens / cfg.minibatches)
+
+    def respond(
+        model: Transformer, queries: Sequence[Query], draws: torch.Generator, group: int
+    ) -> Rollout:
+        rows = workers.sample(model, [query.ids for query in queries], sampling, draws, group)
+        return Rollout.of(queries, rows, tokenizer)
 
     # Samples of the starting model fix the scales of the reward, the critic and the penalties.
-    collect = partial(collect_rollout, cfg, runtime, tokenizer, reward, reference)
-    models = {"start": start, "policy": policy} | ({"ema": ema.average} if ema else {})
-    monitor = Monitor(run, data, tokenizer, collect, models, reward)
+    monitor = Monitor(run, prompts, tokenizer, respond, reward, policy, start, reference, ema)
     scale = ppo.RewardScale.fit(monitor.start.scores) if cfg.normalize_reward else ppo.RewardScale()
     if critic:
-        critic.calibrate(runtime, policy, monitor.start.rows)
+        critic.calibrate(workers, policy, monitor.start.rows)
     length = monitor.start.metrics()["length"]
-    defaults.suit_reward(cfg, reward.learned, length)
-    horizon = cfg.kl_horizon or cfg.batch_size * max(10, data.steps / 20)
+    suit_reward(cfg, reward.learned, length)  # chooses --kl-coef, --kl-target and --hold-length
+    horizon = cfg.kl_horizon or cfg.batch_size * max(10, prompts.steps / 20)
     kl = ppo.KLController(cfg.kl_coef, cfg.kl_target, horizon, stiffness=4)
     hold = ppo.LengthController.holding(length, horizon) if cfg.hold_length else None
-    optimizer = Optimizer(runtime, [policy, critic] if critic else [policy], cfg.lr, data.steps)
-    run.begin(data, optimizer, ema=ema, kl=kl, hold=hold, scale=scale, monitor=monitor)
+    optimizer = run.optimizer(prompts, policy, critic)
+    run.begin(prompts, optimizer, ema=ema, kl=kl, hold=hold, scale=scale, monitor=monitor)
 
+    forward = partial(logprobs_and_values, cfg, policy, critic)
     for step in run.steps():
-        # 1. Sample and score.
+        # 1. Sample responses from the policy.
         draws = generator(cfg.seed, step)
-        rollout = collect(policy, data.batch(step), draws, cfg.group, critic, to_train=True)
+        rollout = respond(policy, prompts.batch(step), draws, cfg.group)
+        rows, mask, lengths = rollout.rows, rollout.mask.to(workers.device), rollout.mask.sum(-1)
 
-        # 2. Estimate how much better than expected each token turned out.
-        scores = scale(rollout.scores) + (hold.bonus(rollout.mask.sum(-1).cpu()) if hold else 0)
-        advantages, returns = estimate_advantages(cfg, rollout, scores, kl.coef)
+        # 2. Score them. A reward server works while the two passes run.
+        scoring = reward.start(rollout.samples)
+        old = workers.infer(forward, rows)  # not the sampler's log-probs, which round differently
+        logp, values = old.unbind(-1)
+        ref_logp = workers.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
+        rollout.rewards = scoring()
 
-        # 3. Update the policy and the critic, a minibatch at a time.
-        loss = partial(ppo_loss, cfg, policy, critic, rollout, advantages, returns)
-        updates: list[dict[str, float]] = []
-        for _ in range(cfg.ppo_epochs):
-            order = torch.randperm(len(rollout.rows), generator=draws)
-            for part in order.tensor_split(min(cfg.minibatches, len(order))):
-                if texts:
-                    number = (step - 1) * cfg.ppo_epochs * cfg.minibatches + len(updates) + 1
-                    optimizer.accumulate(partial(ptx_loss, cfg, policy), texts.batch(number))
-                updates.append(optimizer.update(step, loss, rollout.rows, only=part.tolist()))
+        # 3. Reward each token, and estimate how much better than expected it turned out.
+        scores = scale(rollout.scores) + (hold.bonus(lengths) if hold else 0)
+        scores -= cfg.unfinished_penalty * ~rollout.finished
+        scores = (scores.float() + cfg.length_bonus * lengths).to(workers.device)
+        rewards = ppo.token_rewards(scores, logp, ref_logp, mask, kl.coef)
+        advantages, returns = estimate_advantages(cfg, rewards, values, mask)
 
-        fit = ppo.explained_variance(rollout.values, returns, rollout.mask).item()
-        metrics = {name: fmean(update[name] for update in updates) for name in updates[0]}
-        metrics |= rollout.metrics() | {"kl_coef": kl.coef, "explained_variance": fit}
+        # 4. Update the policy and the critic, a minibatch at a time.
+        # Advantages are whitened but returns are not, so one huge score could swamp the policy.
+        spread = ppo.masked_variance(returns, mask).clamp(min=1) if cfg.scale_value_loss else 1
+        loss = partial(ppo_loss, cfg, forward, cfg.value_coef / spread)
+        given = {"old": old, "advantages": advantages, "returns": returns}  # ppo_loss's arguments
+        orders = [torch.randperm(len(rows), generator=draws) for _ in range(cfg.ppo_epochs)]
+        parts = [p for order in orders for p in order.tensor_split(min(cfg.minibatches, len(rows)))]
+        for update, part in enumerate(parts, (step - 1) * cfg.ppo_epochs * cfg.minibatches + 1):
+            if texts:
+                optimizer.accumulate(partial(ptx_loss, cfg, policy), texts.batch(update))
+            run.log(optimizer.update(step, loss, rows, part.tolist(), **given))
 
-        # 4. Adapt the KL coefficient, and average the weights.
-        kl.update(metrics["kl"], cfg.batch_size)
+        # 5. Adapt the KL coefficient, and average the weights.
+        fit = ppo.explained_variance(values, returns, mask)
+        run.log({"kl_coef": kl.coef, "explained_variance": fit})
+        kl.update(ppo.response_kl(logp, ref_logp, mask).mean().item(), len(mask))
         if hold:
-            hold.update(metrics["length"], cfg.batch_size)
+            hold.update(lengths.double().mean().item(), len(mask))
         if ema:
             ema.update()
-        run.log(metrics)
-        monitor.after_step(rollout)
+        monitor.after_step(rollout, logp, ref_logp)  # metrics, the guard and evaluation
     monitor.finish()
-
-
-def collect_rollout(
-    cfg: Config,
-    runtime: Runtime,
-    tokenizer: Tokenizer,
-    reward: Reward,
-    reference: Transformer,
-    policy: Transformer,
-    queries: Sequence[Query],
-    draws: torch.Generator,
-    group: int,
-    critic: Critic | None = None,
-    to_train: bool = False,
-) -> Rollout:
-    sampling = Sampling(cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature)
-    rows = runtime.sample(policy, [query.ids for query in queries], sampling, draws, group)
-    samples = as_text(queries, rows, tokenizer)
-    scoring = reward.start(samples)  # a server works while the passes below run
-
-    # Not the sampler's own log-probs: only this path rounds as the update and the reference do.
-    forward = partial(logprobs_and_values, cfg, policy, critic)
-    keep = to_train and cfg.minibatches == 1 and not cfg.ptx_data  # then the next pass is the same
-    logp, values = runtime.infer(forward, rows, keep=keep).unbind(-1)
-    ref_logp = logp
-    if policy is not reference:  # they are one only when the starting model is measured
-        ref_logp = runtime.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
-
-    finished = torch.tensor([sample.finished for sample in samples])
-    mask = length_mask([len(ids) for row in rows for ids in row.responses]).to(runtime.device)
-    return Rollout(rows, samples, scoring(), finished, mask, logp, ref_logp, values)
 
 
 def logprobs_and_values(
     cfg: Config, policy: Transformer, critic: Critic | None, batch: Batch
 ) -> Tensor:
     """[responses, time, 2]: each token's log-prob, and the value of the state before it."""
-    if batch.kept is not None:  # the rollout's own pass, and the weights have not changed since
-        return batch.kept
     hidden = policy(batch, batch.states)
     logp = logprobs(policy, batch, cfg.temperature, hidden)
     values = critic(batch, hidden) if critic else torch.zeros_like(logp)
@@ -222,15 +184,11 @@ def logprobs_and_values(
 
 
 def estimate_advantages(
-    cfg: Config, rollout: Rollout, scores: Tensor, kl_coef: float
+    cfg: Config, rewards: Tensor, values: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Advantages for the policy and returns for the critic, both [responses, time]."""
-    mask = rollout.mask
-    scores = scores - cfg.unfinished_penalty * ~rollout.finished
-    scores = scores.float().to(mask.device) + cfg.length_bonus * mask.sum(-1)
-    rewards = ppo.token_rewards(scores, rollout.logprobs, rollout.reference_logprobs, mask, kl_coef)
     if cfg.advantage == "gae":
-        advantages, returns = ppo.gae(rewards, rollout.values, mask, cfg.gamma, cfg.lam)
+        advantages, returns = ppo.gae(rewards, values, mask, cfg.gamma, cfg.lam)
         return ppo.whiten(advantages, mask), returns
 
     # With no critic, a whole response is one action, judged against the others to its prompt.
@@ -241,25 +199,17 @@ def estimate_advantages(
 
 def ppo_loss(
     cfg: Config,
-    policy: Transformer,
-    critic: Critic | None,
-    rollout: Rollout,
+    forward: Callable[[Batch], Tensor],
+    value_coef: Tensor | float,
+    batch: Batch,
+    old: Tensor,  # this and the rest are already cut to the micro-batch
     advantages: Tensor,
     returns: Tensor,
-    batch: Batch,
 ) -> dict[str, Tensor]:
     """A value for each token of one micro-batch. The optimiser takes the means."""
-    logp, values = logprobs_and_values(cfg, policy, critic, batch).unbind(-1)
-    old_logp, old_values, mask = (
-        batch.take(rollout.logprobs),
-        batch.take(rollout.values),
-        batch.mask,
-    )
-    policy_loss, clipped = ppo.policy_loss(logp, old_logp, batch.take(advantages), mask, cfg.clip)
-    value_loss = ppo.value_loss(values, old_values, batch.take(returns), mask, cfg.clip)
-    # Advantages are whitened but returns are not, so one huge score would swamp the policy's loss.
-    spread = ppo.masked_variance(returns, rollout.mask).clamp(min=1)
-    value_coef = cfg.value_coef / (spread if cfg.scale_value_loss else 1)
+    (logp, values), (old_logp, old_values) = forward(batch).unbind(-1), old.unbind(-1)
+    policy_loss, clipped = ppo.policy_loss(logp, old_logp, advantages, batch.mask, cfg.clip)
+    value_loss = ppo.value_loss(values, old_values, returns, batch.mask, cfg.clip)
     return {
         "loss": policy_loss + value_coef * value_loss,
         "value_loss": value_loss,
@@ -275,4 +225,4 @@ def ptx_loss(cfg: Config, policy: Transformer, batch: Batch) -> dict[str, Tensor
 
 
 if __name__ == "__main__":
-    launch(Config, train)
+    command_line(Config, train)

@@ -13,14 +13,17 @@ from torch import Tensor
 
 from minirlhf import losses
 from minirlhf.batch import Batch
-from minirlhf.data.dataset import load_rows
-from minirlhf.flags import TrainSettings, learning_rate
-from minirlhf.launch import launch
-from minirlhf.optim import Optimizer, evaluate
-from minirlhf.pretrained import load_tokenizer
-from minirlhf.rewards.record import record_training
-from minirlhf.run import Run
-from minirlhf.runtime import generator
+from minirlhf.distributed import generator
+from minirlhf.run.script import (
+    Run,
+    TrainSettings,
+    command_line,
+    evaluate,
+    learning_rate,
+    load_rows,
+    load_tokenizer,
+    record_training,
+)
 
 
 @dataclass(kw_only=True)
@@ -31,10 +34,10 @@ class Config(TrainSettings):
 def train(cfg: Config, run: Run) -> None:
     tokenizer = load_tokenizer(cfg.model, "new score")
     data = load_rows(cfg, tokenizer, "pair", scored=True)
-    model = run.runtime.load(cfg.model, "new score")
+    model = run.loader.load(cfg.model, "new score")
     if not (head := model.score.weight.data).any():  # through zeros, no gradient reaches the blocks
         head.copy_(0.02 * torch.randn(head.shape, generator=generator(cfg.seed, 0)))
-    optimizer = Optimizer(run.runtime, [model], cfg.lr, data.steps)
+    optimizer = run.optimizer(data, model)
 
     def loss(batch: Batch) -> dict[str, Tensor]:
         """A value for each pair. The optimiser takes the means."""
@@ -47,7 +50,7 @@ def train(cfg: Config, run: Run) -> None:
             "margin": chosen - rejected,
         }
 
-    run.begin(data, optimizer, lambda: evaluate(run.runtime, loss, data.held_out))
+    run.begin(data, optimizer, lambda: evaluate(run.workers, loss, data.held_out))
     for step in run.steps():
         run.log(optimizer.update(step, loss, data.batch(step)))
     record_training(model, cfg.max_length, run.evaluation())
@@ -55,4 +58,4 @@ def train(cfg: Config, run: Run) -> None:
 
 
 if __name__ == "__main__":
-    launch(Config, train)
+    command_line(Config, train)

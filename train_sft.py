@@ -12,13 +12,16 @@ from torch import Tensor
 
 from minirlhf import losses
 from minirlhf.batch import Batch
-from minirlhf.data.dataset import load_rows
-from minirlhf.flags import TrainSettings, learning_rate
-from minirlhf.launch import launch
 from minirlhf.logits import logprobs
-from minirlhf.optim import Optimizer, evaluate
-from minirlhf.pretrained import load_tokenizer
-from minirlhf.run import Run
+from minirlhf.run.script import (
+    Run,
+    TrainSettings,
+    command_line,
+    evaluate,
+    learning_rate,
+    load_rows,
+    load_tokenizer,
+)
 
 
 @dataclass(kw_only=True)
@@ -29,18 +32,18 @@ class Config(TrainSettings):
 def train(cfg: Config, run: Run) -> None:
     tokenizer = load_tokenizer(cfg.model, "language")
     data = load_rows(cfg, tokenizer, "completion")
-    model = run.runtime.load(cfg.model)
-    optimizer = Optimizer(run.runtime, [model], cfg.lr, data.steps)
+    model = run.loader.load(cfg.model)
+    optimizer = run.optimizer(data, model)
 
     def loss(batch: Batch) -> dict[str, Tensor]:
         """A value for each token. The optimiser takes the mean."""
         return {"loss": losses.sft_loss(logprobs(model, batch), batch.mask)}
 
-    run.begin(data, optimizer, lambda: evaluate(run.runtime, loss, data.held_out))
+    run.begin(data, optimizer, lambda: evaluate(run.workers, loss, data.held_out))
     for step in run.steps():
         run.log(optimizer.update(step, loss, data.batch(step)))
     run.export("model", model, tokenizer)
 
 
 if __name__ == "__main__":
-    launch(Config, train)
+    command_line(Config, train)

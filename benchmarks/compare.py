@@ -24,10 +24,9 @@ import torch
 from shapes import SHAPES, write_shape
 from work import ONLINE, Work, write_rows
 
-from minirlhf import hardware
-from minirlhf.console import say
-from minirlhf.flags import flag, parse
-from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.common.console import say
+from minirlhf.common.flags import flag, parse
+from minirlhf.pretrained import hardware, load_model, load_tokenizer, save_model
 
 HERE = Path(__file__).resolve().parent
 Result = dict[str, Any]

@@ -16,7 +16,7 @@ from pathlib import Path
 from random import Random
 
 from minirlhf.commands import main as minirlhf
-from minirlhf.flags import Flags, flag, parse
+from minirlhf.common.flags import Flags, flag, parse
 
 WORDS = "well so the a sky tea owl barn red old maybe think see rain road hill cup day".split()
 NUMBERS = range(40)

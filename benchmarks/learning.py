@@ -23,14 +23,15 @@ import trl
 from datasets import Dataset
 from work import plain_texts
 
-from minirlhf import hardware, lora, losses
+from minirlhf import losses
 from minirlhf.commands import main as minirlhf
+from minirlhf.common.flags import REQUIRED, Flags, flag, parse
+from minirlhf.common.settings import LORA_RATE, Settings
 from minirlhf.data.encode import Rows, encode_rows
 from minirlhf.data.records import to_record
-from minirlhf.flags import LORA_RATE, REQUIRED, Flags, Settings, flag, parse
 from minirlhf.logits import logprobs
-from minirlhf.pretrained import load_tokenizer
-from minirlhf.runtime import Runtime
+from minirlhf.pretrained import hardware, load_tokenizer, lora
+from minirlhf.pretrained.loader import Loader
 
 RATES = {"rm": 1e-4, "sft": 1e-4, "dpo": 1e-5}
 RANK = 16
@@ -102,18 +103,18 @@ def peer(cfg: Config, task: str, rows: list[dict], lr: float, rank: int, seed: i
 
 
 def measure(cfg: Config, task: str, folder: Path, tests: list[dict]) -> dict[str, float]:
-    runtime, tokenizer = Runtime(Settings()), load_tokenizer(cfg.model)
+    loader, tokenizer = Loader(Settings()), load_tokenizer(cfg.model)
     records = [to_record(row, "completion" if task == "sft" else "pair") for row in tests]
     encoded = Rows(encode_rows(records, tokenizer, tokenizer.context, task == "rm", Counter()))
     rows = [encoded[number] for number in range(len(encoded))]
 
     def sums(name: str | Path):
-        return runtime.infer(partial(logprobs, runtime.load_frozen(str(name))), rows).sum(-1)
+        return loader.workers.infer(partial(logprobs, loader.load_frozen(str(name))), rows).sum(-1)
 
     if task == "sft":
         return {"loss": -sums(folder).sum().item() / sum(row.trained_tokens for row in rows)}
     if task == "rm":
-        scores = runtime.infer(runtime.load_frozen(str(folder), "scores").scores, rows)
+        scores = loader.workers.infer(loader.load_frozen(str(folder), "scores").scores, rows)
     else:
         scores = 0.1 * (sums(folder) - sums(cfg.model))
     chosen, rejected = scores.view(-1, 2).unbind(-1)

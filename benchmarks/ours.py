@@ -11,11 +11,12 @@ from pathlib import Path
 from torch.profiler import profile
 from work import EPOCHS, GROUP, ONLINE, Clock, Work
 
+from minirlhf.common.settings import Settings
 from minirlhf.data.dataset import Data
-from minirlhf.flags import Settings
+from minirlhf.distributed import generator
 from minirlhf.pretrained import load_tokenizer
+from minirlhf.pretrained.loader import Loader
 from minirlhf.run import Run
-from minirlhf.runtime import Runtime, generator
 from minirlhf.sampler import Sampling
 
 PRODUCTS = [f"aten::{op}" for op in "mm addmm addmm_ mkldnn_linear mkldnn_convolution".split()]
@@ -55,12 +56,14 @@ def summary(profiler: profile, device: str) -> dict[str, object]:
 
 
 def sample(work: Work, settings: dict[str, object]) -> None:
-    runtime, tokenizer = Runtime(Settings(**settings)), load_tokenizer(work.model)
-    model = runtime.load_frozen(work.model)
+    loader, tokenizer = Loader(Settings(**settings)), load_tokenizer(work.model)
+    model = loader.load_frozen(work.model)
     prompts = tokenizer.prompts([row["prompt"] for row in work.rows()])
     for step in timed(work, range(1, work.steps + 2)):
         batch = prompts[(step - 1) * work.batch : step * work.batch]
-        runtime.sample(model, batch, Sampling(work.new_tokens, tokenizer.stop_ids), generator(step))
+        loader.workers.sample(
+            model, batch, Sampling(work.new_tokens, tokenizer.stop_ids), generator(step)
+        )
 
 
 def train(work: Work, settings: dict[str, object]) -> None:

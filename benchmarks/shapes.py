@@ -7,7 +7,7 @@ import torch
 import transformers
 from work import WORDS
 
-from minirlhf.scratch import EOS, UNKNOWN
+from minirlhf.tokenizer.new import EOS, UNKNOWN
 
 
 def _llama(width: int, mlp: int, layers: int, kv_heads: int) -> transformers.PreTrainedConfig:

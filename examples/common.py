@@ -2,9 +2,11 @@
 
 import io
 import json
+import re
 import shlex
 import sys
 import time
+from argparse import ArgumentParser
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -12,7 +14,10 @@ from minirlhf.commands import main
 
 
 class Workshop:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, parser: ArgumentParser | None = None) -> None:
+        parser = parser or ArgumentParser()
+        parser.add_argument("--steps", help="train only so long at each stage, as a quick trial")
+        self.args = parser.parse_args()
         self.folder = Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
         self.folder.mkdir(parents=True)
 
@@ -24,6 +29,8 @@ class Workshop:
     def run(self, command: str, flags: str = "", **paths: object) -> Path:
         """Run a command that makes a model, and return that model's folder."""
         out = self.folder / command
+        if self.args.steps and command != "init":
+            flags = re.sub(r"--(steps|epochs) \S+", "", flags) + f" --steps {self.args.steps}"
         with redirect_stdout(sys.stderr):
             minirlhf(command, flags, **paths, out=out)
         return out if command == "init" else out / "model"

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from common import Workshop
 
-from minirlhf.flags import Settings
+from minirlhf.common.hub import OPENINGS
+from minirlhf.common.settings import SENTIMENT, Settings
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
-from minirlhf.runtime import Runtime
-from train_ppo import OPENINGS, SENTIMENT
 
 MODEL = "distilbert/distilgpt2"
 TAGS = {"Positive review:": 1, "Negative review:": -1}
@@ -21,7 +21,7 @@ TAGS = {"Positive review:": 1, "Negative review:": -1}
 
 @cache
 def classifier() -> Reward:
-    return Reward(SENTIMENT, Runtime(Settings(precision="fp32")), shared=False)
+    return Reward(SENTIMENT, Loader(Settings(precision="fp32")), shared=False)
 
 
 def follows(

@@ -8,6 +8,7 @@ are poor in them. The reward model learns that from pairs, and PPO sees only the
 
 import random
 import sys
+from argparse import ArgumentParser
 from pathlib import Path
 
 from common import Workshop
@@ -16,11 +17,11 @@ WORDS = 6  # in a prompt, and in a continuation
 draws = random.Random(0)
 
 
-def genome() -> str:
-    if sys.argv[1:]:
-        if not Path(sys.argv[1]).is_file():
+def genome(fasta: Path | None) -> str:
+    if fasta:
+        if not fasta.is_file():
             sys.exit(__doc__)
-        lines = Path(sys.argv[1]).read_text().upper().splitlines()
+        lines = fasta.read_text().upper().splitlines()
         return "".join(base for line in lines if line[:1] != ">" for base in line if base in "ACGT")
     regions = [draws.choice([(3, 2, 2, 3), (2, 3, 3, 2)]) for _ in range(2000)]
     return "".join("".join(draws.choices("ACGT", weights, k=25)) for weights in regions)
@@ -62,7 +63,10 @@ def pairs(bases: str, count: int) -> list[dict]:
 
 
 if __name__ == "__main__":
-    shop, bases = Workshop("dna"), genome()
+    parser = ArgumentParser()
+    parser.add_argument("fasta", nargs="?", type=Path, help="a genome (default: a made-up one)")
+    shop = Workshop("dna", parser)
+    bases = genome(shop.args.fasta)
     seen, unseen = bases[: -len(bases) // 10], bases[-len(bases) // 10 :]
     texts = shop.write("texts", [{"text": stretch(seen, 3 * WORDS)} for _ in range(4000)])
     ranked, tests = shop.write("pairs", pairs(seen, 120_000)), prompts(unseen, 1000)

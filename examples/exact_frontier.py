@@ -3,8 +3,8 @@
 python examples/exact_frontier.py docs/frontier.png
 """
 
-import sys
 import tempfile
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,8 +15,8 @@ import train_dpo
 import train_ppo
 from minirlhf.commands import main
 from minirlhf.commands.exact import recipes
+from minirlhf.common.flags import parse
 from minirlhf.exact import ExactTask, Measurement
-from minirlhf.flags import parse
 from minirlhf.run import Run
 
 
@@ -43,8 +43,15 @@ def path_of(words: list[str], task: ExactTask) -> list[Measurement]:
 
 
 if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("picture", nargs="?", default="frontier.png")
+    parser.add_argument("--steps", help="train only so long, as a quick trial")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         task, commands = ExactTask.write(folder), recipes(Path(folder))
+        for words in commands.values() if args.steps else []:
+            at = words.index("--epochs" if "--epochs" in words else "--steps")
+            words[at : at + 2] = "--steps", args.steps
         main(commands.pop("rm"))
         paths = {name: path_of(words, task) for name, words in commands.items() if name != "sft"}
 
@@ -61,4 +68,4 @@ if __name__ == "__main__":
     panels[0, 0].legend(loc="lower right")
     figure.supxlabel("KL from the starting model (nats)")
     figure.supylabel("expected reward")
-    figure.savefig(sys.argv[1] if sys.argv[1:] else "frontier.png", dpi=90)
+    figure.savefig(args.picture, dpi=90)

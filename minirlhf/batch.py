@@ -11,32 +11,38 @@ there once. Each response sees its prompt and itself, and its positions go on fr
 Everything here comes from lengths. No id has a special meaning.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minirlhf.attention import PackedAttention
-from minirlhf.cuda import integers
+from minirlhf.kernels.attention import PackedAttention
+from minirlhf.kernels.cuda import integers
 
 
 @dataclass(frozen=True)
 class Row:
     prompt: Sequence[int]
     responses: Sequence[Sequence[int]] = ()
-    # For a conversation as one response: False on the user's later turns, which are only read.
-    trained: Sequence[bool] | None = None
+    # For each token of each response: False if it is only read, as a user's or a tool's turn is.
+    trained: Sequence[Sequence[bool]] | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)  # its other fields in the user's file
 
     @property
     def tokens(self) -> int:
         return len(self.prompt) + sum(map(len, self.responses))
 
     @property
+    def marks(self) -> Sequence[Sequence[bool]]:
+        return self.trained or [[True] * len(response) for response in self.responses]
+
+    @property
     def trained_tokens(self) -> int:
-        return self.tokens - len(self.prompt) if self.trained is None else sum(self.trained)
+        return sum(map(sum, self.marks))
 
 
 @dataclass
@@ -51,7 +57,6 @@ class Batch:
     starts: Tensor  # [rows]: where each row's first token is
     ends: Tensor  # [responses]: where each response's last token is
     index: Tensor  # [responses]: each response's number in the whole of which this is a part
-    kept: Tensor | None = None  # a result with its graph, from `Runtime.infer` with `keep`
 
     def unpack(self, values: Tensor) -> Tensor:
         """[trained] -> [responses, time], with 0 outside the mask."""
@@ -59,8 +64,8 @@ class Batch:
         return flat.view(self.mask.shape)
 
     def take(self, whole: Tensor) -> Tensor:
-        """This batch's part of a tensor that has a line for every response of the whole."""
-        part = whole[self.index]
+        """This batch's part of a [responses] or [responses, time, ...] tensor of the whole."""
+        part = whole.to(self.index.device)[self.index]
         return part[:, : self.mask.shape[1]] if whole.ndim > 1 else part
 
 
@@ -70,26 +75,24 @@ def pack(
     ids: list[int] = []
     positions: list[int] = []
     before: list[int] = []  # for every response token, where the token before it is
-    trained: list[bool] = []
-    starts, ends, lengths = [], [], []
+    starts, ends = [], []
     for row in rows:
         if not len(row.prompt) or not all(map(len, row.responses)):
             raise ValueError("every prompt and every response needs at least one token")
+        if list(map(len, row.marks)) != list(map(len, row.responses)):
+            raise ValueError("`trained` needs a list for each response, with a mark for each token")
         starts.append(len(ids))
         ids += row.prompt
         positions += range(len(row.prompt))
         prompt_end = len(ids) - 1
         for response in row.responses:
             before += [prompt_end, *range(len(ids), len(ids) + len(response) - 1)]
-            trained += row.trained or [True] * len(response)
             ids += response
             positions += range(len(row.prompt), len(row.prompt) + len(response))
             ends.append(len(ids) - 1)
-            lengths.append(len(response))
 
-    tensor = partial(integers, device=device)
-    mask = length_mask(lengths)
-    mask[mask.clone()] = torch.tensor(trained, dtype=torch.bool)
+    tensor, mask = partial(integers, device=device), trained_mask(rows)
+    trained = [mark for row in rows for marks in row.marks for mark in marks]
     response_ids = [token for row in rows for response in row.responses for token in response]
     layout = [[len(row.prompt), *map(len, row.responses)] for row in rows]
     return Batch(
@@ -106,6 +109,10 @@ def pack(
     )
 
 
-def length_mask(lengths: Sequence[int]) -> Tensor:
-    """[responses, time]: True in the first `length` slots of each line."""
-    return torch.arange(max(lengths, default=0)) < torch.tensor(lengths)[:, None]
+def trained_mask(rows: Sequence[Row]) -> Tensor:
+    """[responses, time]: True on each token that is trained on."""
+    lines = [marks for row in rows for marks in row.marks]
+    mask = np.zeros((len(lines), max(map(len, lines), default=0)), dtype=bool)
+    for line, marks in zip(mask, lines, strict=True):
+        line[: len(marks)] = marks
+    return torch.from_numpy(mask)

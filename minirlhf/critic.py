@@ -4,12 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from minirlhf.batch import Batch, Row, pack
-from minirlhf.flags import TrainSettings
+from minirlhf.distributed import Workers
 from minirlhf.model import Transformer
 from minirlhf.ppo import RewardScale
-from minirlhf.pretrained import load_config
-from minirlhf.runtime import Runtime
-from minirlhf.tokenizer import Tokenizer
 
 
 class HeadCritic(nn.Module):
@@ -29,9 +26,9 @@ class HeadCritic(nn.Module):
         return batch.unpack(self.SPEED_UP * (features @ self.weight + self.bias))
 
     @torch.no_grad()
-    def calibrate(self, runtime: Runtime, policy: Transformer, rows: list[Row]) -> None:
+    def calibrate(self, workers: Workers, policy: Transformer, rows: list[Row]) -> None:
         """A few of a transformer's channels are hundreds of times the rest: even them out."""
-        batches = (pack([row], runtime.device) for row in rows[:16])
+        batches = (pack([row], workers.device) for row in rows[:16])
         hidden = torch.cat([policy(batch, batch.states) for batch in batches])
         floor = 0.1 * hidden.abs().mean() + 1e-6
         self.center.copy_(hidden.mean(0))
@@ -51,23 +48,12 @@ class ModelCritic(nn.Module):
         return batch.unpack(self.model.score(self.model(batch, batch.states))[:, 0] + self.bias)
 
     @torch.no_grad()
-    def calibrate(self, runtime: Runtime, policy: Transformer, rows: list[Row]) -> None:
+    def calibrate(self, workers: Workers, policy: Transformer, rows: list[Row]) -> None:
         """A critic that was a reward model speaks in raw scores. Scale it as the reward is."""
         if self.normalize:
-            scale = RewardScale.fit(runtime.infer(self.model.scores, rows[:32]))
+            scale = RewardScale.fit(workers.infer(self.model.scores, rows[:32]))
             self.model.score.weight.div_(scale.std)
             self.bias.fill_(-scale.mean / scale.std)
 
 
 Critic = HeadCritic | ModelCritic
-
-
-def load_critic(
-    name: str | None, cfg: TrainSettings, tokenizer: Tokenizer, runtime: Runtime, normalize: bool
-) -> Critic:
-    """`name` is a reward model, a language model that gets a new head, or None."""
-    policy = load_config(cfg.model)
-    if name is None:
-        return HeadCritic(policy.embed_width).to(runtime.device)
-    model = runtime.load(name, "new score", "critic")
-    return ModelCritic(model, normalize).to(runtime.device)

@@ -1,4 +1,4 @@
-"""Start-up, and sharing work between processes. In one process these do nothing.
+"""Sharing a batch's passes between processes, of which there may be just one.
 
 Every process holds the whole of a step's batch, which is only ids and a few numbers per token.
 The passes through models are shared out, and their results are gathered again. So whitening, reward
@@ -8,16 +8,23 @@ statistics and the KL controller see the global batch without knowing that ranks
 import gc
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from minirlhf.console import UserError
+from minirlhf.batch import Batch, Row, pack
+from minirlhf.model import Transformer
+from minirlhf.sampler import Sampling, generate
 
 T = TypeVar("T")
-R = TypeVar("R")
+# A token in the KV cache takes at most a sixteenth of the memory of one being trained on.
+CACHED_PER_TRAINED_TOKEN = 16
 
 
 def start() -> None:
@@ -54,29 +61,109 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def my_share(costs: Sequence[int]) -> list[int]:
-    """The numbers of this process's items, which may be none. The dearest are dealt first."""
-    loads, mine = [0] * world_size(), []
+def deal(costs: Sequence[int], hands: int) -> list[list[int]]:
+    """The numbers of each hand's items, which may be none. The dearest are dealt first."""
+    loads = [0] * hands
+    dealt: list[list[int]] = [[] for _ in loads]
     for number in sorted(range(len(costs)), key=lambda n: -costs[n]):
         idlest = loads.index(min(loads))
         loads[idlest] += costs[number]
-        if idlest == rank():
-            mine.append(number)
-    return sorted(mine)
+        dealt[idlest].append(number)
+    return [sorted(hand) for hand in dealt]
 
 
-def share(work: Callable[[list[int]], Sequence[R]], costs: Sequence[int]) -> list[R]:
-    """Each process runs `work` on its items' numbers, and all get every item's result.
+def my_share(costs: Sequence[int]) -> list[int]:
+    return deal(costs, world_size())[rank()]
 
-    If one meets a UserError, all raise it, and so can save the run together.
-    """
-    mine, failure = my_share(costs), ""
-    try:
-        done = dict(zip(mine, work(mine), strict=True)) if mine else {}
-    except UserError as error:
-        done, failure = {}, str(error)
-    parts, failures = zip(*gather((done, failure)), strict=True)
-    if any(failures):
-        raise UserError(next(filter(None, failures)), everywhere=True)
-    results = {number: result for part in parts for number, result in part.items()}
+
+def share(work: Callable[[list[int]], Sequence[T]], costs: Sequence[int]) -> list[T]:
+    """Each process runs `work` on its items' numbers, and all get every item's result."""
+    mine = my_share(costs)
+    done = dict(zip(mine, work(mine), strict=True)) if mine else {}
+    results = {number: result for part in gather(done) for number, result in part.items()}
     return [results[number] for number in range(len(costs))]
+
+
+def generator(*key: int) -> torch.Generator:
+    """Random numbers that depend on the key alone, such as (seed, step): no state to save."""
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
+
+def fill(numbers: Sequence[int], costs: Sequence[int], limit: int) -> list[list[int]]:
+    """Cut the numbers, in order, into groups that cost at most `limit`, or are a single item."""
+    groups: list[list[int]] = []
+    room = 0
+    for number in numbers:
+        if not groups or costs[number] > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(number)
+        room -= costs[number]
+    return groups
+
+
+@dataclass
+class Workers:
+    """Runs a model over a global batch: across the processes, and in each a part at a time."""
+
+    device: torch.device
+    micro_batch_tokens: int = 2048
+
+    def micro_batches(self, rows: Sequence[Row], only: Sequence[int] | None = None) -> list[Batch]:
+        """This process's share of the rows, or of those whose numbers are in `only`."""
+        only = range(len(rows)) if only is None else only
+        costs = [row.tokens for row in rows]
+        mine = [only[i] for i in my_share([costs[n] for n in only])]
+        firsts = [0, *accumulate(len(row.responses) for row in rows)]
+        return [
+            pack(
+                [rows[n] for n in group],
+                self.device,
+                index=[i for n in group for i in range(firsts[n], firsts[n + 1])],
+            )
+            for group in fill(mine, costs, self.micro_batch_tokens)
+        ]
+
+    @torch.no_grad()
+    def infer(self, function: Callable[[Batch], Tensor], rows: Sequence[Row]) -> Tensor:
+        """`function` over all rows, with no gradients: [responses] or [responses, time, ...]."""
+        mine = [(batch.index, function(batch)) for batch in self.micro_batches(rows)]
+        if world_size() > 1:
+            mine = [(index.cpu(), part.cpu()) for index, part in mine]
+        parts = [part for theirs in gather(mine) for part in theirs]
+        sizes = [max(axis) for axis in zip(*(part.shape[1:] for _, part in parts), strict=True)]
+        whole = parts[0][1].new_zeros(sum(len(row.responses) for row in rows), *sizes)
+        for index, part in parts:
+            corner: tuple[Any, ...] = (index, *map(slice, part.shape[1:]))
+            whole[corner] = part
+        return whole.to(self.device)
+
+    def sample(
+        self,
+        model: Transformer,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        draws: torch.Generator,
+        group: int = 1,
+    ) -> list[Row]:
+        """`group` responses to each prompt, the same however the work is divided."""
+        uniform = torch.rand(len(prompts), group, sampling.max_new_tokens, generator=draws)
+        costs = [group * (len(prompt) + sampling.max_new_tokens) for prompt in prompts]
+
+        def work(mine: list[int]) -> list[Row]:
+            rows: dict[int, Row] = {}
+            for part in self._cacheable(mine, costs):
+                sampled = generate(model, [prompts[n] for n in part], sampling, uniform[part])
+                rows.update(zip(part, sampled, strict=True))
+            return [rows[n] for n in mine]
+
+        return share(work, costs)
+
+    def _cacheable(self, numbers: list[int], costs: list[int]) -> Iterator[list[int]]:
+        """Groups of like length, since a cache gives each of its rows room for the longest."""
+        numbers = sorted(numbers, key=lambda n: -costs[n])
+        while numbers:
+            limit = CACHED_PER_TRAINED_TOKEN * self.micro_batch_tokens
+            count = max(1, limit // costs[numbers[0]])
+            yield numbers[:count]
+            numbers = numbers[count:]

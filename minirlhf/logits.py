@@ -13,9 +13,9 @@ from torch import Tensor
 
 from minirlhf import losses
 from minirlhf.batch import Batch
+from minirlhf.kernels.compiling import region
+from minirlhf.kernels.linear import linear
 from minirlhf.model import Transformer
-from minirlhf.products import linear
-from minirlhf.regions import region
 
 CPU_CHUNK, GPU_CHUNK = 2**23, 2**27  # logits in a chunk
 FEW = 2**26  # logits in all; to make these again would cost a tenth of a step

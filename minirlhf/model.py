@@ -1,7 +1,12 @@
-"""One transformer. Its config says which family it is: GPT-2, OPT, Llama, BERT and the rest.
+"""One transformer. Its config says which family it is: GPT-2, OPT, Llama and the rest.
 
-Tokens are one flat [tokens, width] tensor throughout. The caller brings the attention, so the same
-blocks run a packed batch (attention.py) or one step of decoding (sampler.py).
+Tokens are one flat [tokens, width] tensor throughout, and only attention lets them meet:
+
+    attention(q, k, v) = softmax(q k^T / sqrt(head_dim) + mask) v        for each head
+
+The mask is 0 where a token may look: at itself and the earlier tokens of its sequence, as far back
+as the layer's window. Elsewhere it is -inf. The caller knows the sequences and so brings this
+function, and the same blocks run a packed batch (batch.py) or one step of decoding (sampler.py).
 
 Trained weights, norms, embeddings and the residual stream are fp32. Only matrix products and
 attention run in the model's `dtype`. There is no dropout.
@@ -19,18 +24,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minirlhf.batch import Batch
-from minirlhf.products import linear
-from minirlhf.regions import region
+from minirlhf.kernels.compiling import region
+from minirlhf.kernels.linear import linear
 
-# (q, k, v, causal, window) -> each token's mix of values, [tokens, heads, head_dim]
-Attention = Callable[[Tensor, Tensor, Tensor, bool, int | None], Tensor]
+# (q, k, v, window) -> each token's mix of values, [tokens, heads, head_dim]
+Attention = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
+Rope = tuple[Tensor, Tensor] | None  # the cosines and sines of each token's angles
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "silu": F.silu,
-    "tanh": torch.tanh,
 }
 
 
@@ -61,11 +66,7 @@ class ModelConfig:
     windows: tuple[int | None, ...] = ()  # for each layer, how far back it sees
 
     rope: tuple[float, ...] = ()  # radians per position for each pair of channels; () = learned
-    position_offset: int = 0  # OPT and RoBERTa leave the first two learned positions unused
-
-    causal: bool = True  # False for BERT's kind, which also norms its embeddings
-    token_types: int = 0
-    pooler: str | None = None  # the activation of an extra layer before a classifier's outputs
+    position_offset: int = 0  # OPT leaves the first two learned positions unused
 
     outputs: int = 0  # 0 for a language model; else scores per sequence
     tied: bool = True  # the language model's head is its embedding
@@ -103,11 +104,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    """The two halves of a layer that treat each token alone. Attention goes between them."""
-
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, window: int | None = None) -> None:
         super().__init__()
-        self.config = c = config
+        self.config, self.window = (c := config), window
         self.attention_norm = norm(c, c.width)
         self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
         if c.qk_norm:
@@ -117,10 +116,16 @@ class Block(nn.Module):
         self.up = Linear(c.width, c.mlp_width * (2 if c.gated else 1), c.mlp_bias)
         self.down = Linear(c.mlp_width, c.width, c.mlp_bias)
 
-    @region
-    def before_attention(
-        self, x: Tensor, rope: tuple[Tensor, Tensor] | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, rope: Rope, attention: Attention, read: Tensor | None) -> Tensor:
+        """x <- x + out(attention(qkv(norm(x)))), and then x <- x + mlp(norm(x))."""
+        q, k, v = self.queries_keys_values(x, rope)
+        mixed = attention(q, k, v, self.window).flatten(1)  # softmax(q k^T / sqrt(head_dim)) v
+        if read is not None:  # only these tokens' results are wanted
+            x, mixed = x.index_select(0, read), mixed.index_select(0, read)
+        return self.add_attention_and_mlp(x, mixed)
+
+    @region  # what torch.compile fuses: all that lies before attention, and all that lies after
+    def queries_keys_values(self, x: Tensor, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
         c = self.config
         qkv = self.qkv(x if c.post_norm else self.attention_norm(x))
         heads = qkv.unflatten(-1, (-1, c.head_dim))  # [tokens, heads + 2 kv_heads, head_dim]
@@ -132,7 +137,7 @@ class Block(nn.Module):
         return q.to(v.dtype), k.to(v.dtype), v
 
     @region
-    def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
+    def add_attention_and_mlp(self, x: Tensor, mixed: Tensor) -> Tensor:
         attended = x + self.out(mixed)  # [tokens, width]
         if self.config.post_norm:
             attended = self.attention_norm(attended)
@@ -148,7 +153,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Its weights start unset: pretrained.py loads them, or `initialize` draws them."""
+    """Its weights start unset: `load_model` loads them, or `initialize` draws them."""
 
     frequencies: Tensor
 
@@ -166,27 +171,24 @@ class Transformer(nn.Module):
             self.register_buffer("frequencies", torch.tensor(c.rope), persistent=False)
         else:
             self.position_embed = embedding(c.context + c.position_offset, c.width)
-        if c.token_types:
-            self.type_embed = embedding(c.token_types, c.width)
-        if not c.causal:
-            self.embed_norm = norm(c, c.width)
-        self.blocks = nn.ModuleList(Block(c) for _ in range(c.layers))
+        self.blocks = nn.ModuleList(Block(c, window) for window in c.windows or [None] * c.layers)
         if not c.post_norm:
             self.final_norm = norm(c, c.width)
 
         self.head = None if c.outputs or c.tied else Linear(c.embed_width, c.vocab_size, bias=False)
-        if c.pooler:
-            self.pooler = nn.Linear(c.width, c.width)
         if c.outputs:  # always in fp32: bf16 would round scores to two or three digits
-            self.score = nn.Linear(c.embed_width, c.outputs, bias=not c.causal)
+            self.score = nn.Linear(c.embed_width, c.outputs, bias=False)
 
-    def run(
+    def forward(self, batch: Batch, read: Tensor) -> Tensor:
+        """The final hidden states of the batch's tokens at the places `read`."""
+        return self.states(batch.ids, batch.positions, [batch.attention] * len(self.blocks), read)
+
+    def states(
         self,
         ids: Tensor,  # [tokens]
         positions: Tensor,  # [tokens]
         attention: Sequence[Attention],  # one for each layer
         read: Tensor | None = None,  # the tokens whose states are wanted; None for all
-        types: Tensor | None = None,  # [tokens]: which of a classifier's two segments
     ) -> Tensor:
         """Final hidden states, [read, embed_width]."""
         c = self.config
@@ -199,43 +201,21 @@ class Transformer(nn.Module):
             rope = angles.cos(), angles.sin()
         else:
             x = x + self.position_embed(positions + c.position_offset)
-        if c.token_types:
-            x = x + self.type_embed(torch.zeros_like(ids) if types is None else types)
-        if not c.causal:
-            x = self.embed_norm(x)
-
-        def layer_of(layer: int, block: Block, x: Tensor) -> Tensor:
-            q, k, v = block.before_attention(x, rope)
-            window = c.windows[layer] if c.windows else None
-            mixed = attention[layer](q, k, v, c.causal, window).flatten(1)
-            if layer == c.layers - 1 and read is not None:  # no later layer needs the others
-                x, mixed = x.index_select(0, read), mixed.index_select(0, read)
-            return block.after_attention(x, mixed)
-
-        x = self.through(self.blocks, layer_of, x)
+        for block, attend in zip(self.blocks, attention, strict=True):
+            x = self.call(block, x, rope, attend, read if block is self.blocks[-1] else None)
         if not c.post_norm:
             x = self.final_norm(x)
         return self.project_out(x).float() if c.embed_width != c.width else x
 
-    def through(self, blocks: nn.ModuleList, layer_of: Callable[..., Tensor], x: Tensor) -> Tensor:
-        """Each layer in turn. With `recompute`, the backward pass runs each of them again."""
-        for layer, block in enumerate(blocks):
-            if self.recompute and torch.is_grad_enabled():
-                x = checkpoint(layer_of, layer, block, x, use_reentrant=False)
-            else:
-                x = layer_of(layer, block, x)
-        return x
+    def call(self, block: nn.Module, *inputs: Any) -> Tensor:
+        """With `recompute`, the backward pass runs the block again."""
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
 
-    def forward(self, batch: Batch, read: Tensor, types: Tensor | None = None) -> Tensor:
-        attention = [batch.attention] * self.config.layers
-        return self.run(batch.ids, batch.positions, attention, read, types)
-
-    def scores(self, batch: Batch, types: Tensor | None = None) -> Tensor:
-        """[responses, outputs] at each response's last token; an encoder's at each row's first."""
-        hidden = self(batch, batch.ends if self.config.causal else batch.starts, types)
-        if self.config.pooler:
-            hidden = ACTIVATIONS[self.config.pooler](self.pooler(hidden))
-        return self.score(hidden)
+    def scores(self, batch: Batch) -> Tensor:
+        """[responses, outputs], read at each response's last token."""
+        return self.score(self(batch, batch.ends))
 
     def vocabulary_matrix(self) -> Tensor:
         """[vocab_size, embed_width] in `dtype`: logits are hidden states times its transpose."""

@@ -1,8 +1,11 @@
 """One optimiser step: micro-batches, normalising, DDP, clipping and the schedule.
 
-A loss function takes a Batch and returns named tensors: "loss", and any metrics. Each is either
+A loss function takes a micro-batch and returns named tensors: "loss", and any metrics. Each is
 [responses, time], a value per token, or 1-D, a value per row or per response. It takes no means.
 They are taken here, over the step's whole batch, so neither micro-batches nor ranks can skew them.
+
+    optimizer.update(step, loss, rows, advantages=advantages)    # a line for each response
+    def loss(batch, advantages): ...                             # the lines of this micro-batch
 """
 
 import copy
@@ -19,12 +22,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 from minirlhf import distributed
 from minirlhf.batch import Batch, Row
-from minirlhf.console import UserError
-from minirlhf.flags import OptimizerSettings
-from minirlhf.runtime import Runtime
-from minirlhf.stats import with_errors
+from minirlhf.distributed import Workers
 
-Loss = Callable[[Batch], dict[str, Tensor]]
+Loss = Callable[..., dict[str, Tensor]]
+
+
+class NonFinite(ArithmeticError):
+    """An update was not applied. Every process raises it together."""
+
+
+def with_parts(loss: Loss, rows: Sequence[Row], given: dict[str, Tensor]) -> Loss:
+    """The loss as a function of a micro-batch alone: it gets its own part of each tensor."""
+    lengths = [len(response) for row in rows for response in row.responses]
+    for name, whole in given.items():
+        if list(whole.shape[:2]) not in ([len(lengths)], shape := [len(lengths), max(lengths)]):
+            wanted = f"[responses] or [responses, time, ...], here {shape}"
+            raise ValueError(f"`{name}` must be {wanted}, and not {list(whole.shape)}")
+    return lambda batch: loss(batch, **{name: batch.take(whole) for name, whole in given.items()})
 
 
 def schedule(step: int, steps: int, warmup: float = 0.05, decay: str = "linear") -> float:
@@ -75,22 +89,8 @@ def _count(loss: Tensor, batch: Batch, rows: Sequence[Row]) -> int:
     raise ValueError(f"a loss has a value per token, row or response, not shape {list(loss.shape)}")
 
 
-@torch.no_grad()
-def evaluate(runtime: Runtime, loss: Loss, rows: Sequence[Row]) -> dict[str, float]:
-    """The mean of each of the loss's outputs, and its standard error."""
-    mine = []
-    for batch in runtime.micro_batches(rows):
-        for name, values in loss(batch).items():
-            counts = batch.mask.sum(-1) if values.ndim == 2 else torch.ones_like(values)
-            totals = values.where(batch.mask, 0).sum(-1) if values.ndim == 2 else values
-            mine.append((name, torch.stack([totals.float(), counts.float()])))
-    sums = defaultdict(list)
-    distributed.gather(None)  # as in `_Means.result`
-    for theirs in distributed.gather([(name, part.cpu()) for name, part in mine]):
-        for name, part in theirs:
-            sums[name].append(part)
-    whole = {name: torch.cat(parts, dim=1) for name, parts in sums.items()}
-    return with_errors({name: (both[0], both[1]) for name, both in whole.items()})
+def _added(earlier: dict[str, float], means: dict[str, float]) -> dict[str, float]:
+    return earlier | means | {"loss": means["loss"] + earlier.get("loss", 0)}
 
 
 class _Weights(nn.ParameterList):
@@ -102,23 +102,20 @@ class _Weights(nn.ParameterList):
 
 class Optimizer:
     def __init__(
-        self, runtime: Runtime, models: Sequence[nn.Module], lr: float, steps: int
+        self,
+        models: Sequence[nn.Module],
+        workers: Workers,
+        rate: Callable[[int], float],  # the learning rate of each step
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 1.0,  # 0 turns clipping off
+        adam: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
     ) -> None:
-        self.runtime, self.peak_lr, self.steps = runtime, lr, steps
-        self.models = nn.ModuleList(models)
+        self.models, self.workers, self.rate = nn.ModuleList(models), workers, rate
+        self.weight_decay, self.max_grad_norm = weight_decay, max_grad_norm or math.inf
         self.weights = [p for p in self.models.parameters() if p.requires_grad]
-        given = runtime.settings
-        self.cfg = cfg = given if isinstance(given, OptimizerSettings) else OptimizerSettings()
+        self.adam = adam(self.weights, lr=rate(1), eps=eps, weight_decay=0, fused=True)
         self.updates = 0  # begun in this process
-        options: dict[str, Any] = {"lr": lr, "eps": cfg.adam_eps, "weight_decay": 0, "fused": True}
-        self.adam: torch.optim.Optimizer
-        self.sharded = cfg.shard_optimizer and distributed.world_size() > 1
-        if self.sharded:
-            from minirlhf.sharding import ShardedAdamW  # slow to import
-
-            self.adam = ShardedAdamW(self.weights, **options)
-        else:
-            self.adam = torch.optim.AdamW(self.weights, **options)
         self._accumulated: dict[str, float] = {}
         self._forward: nn.Module = _Weights(self.weights)
         if distributed.world_size() > 1:
@@ -127,51 +124,54 @@ class Optimizer:
             # that over with, so that the first step after resuming rounds like any other.
             self._forward(self._nothing).backward()
 
-    def accumulate(self, loss: Loss, rows: Sequence[Row]) -> None:
+    def accumulate(self, loss: Loss, rows: Sequence[Row], /, **given: Tensor) -> None:
         """Add another loss, on other rows, to the next update."""
-        self._accumulated = self._backward(loss, rows, range(len(rows)), reduce=False)
+        means = self._backward(with_parts(loss, rows, given), rows, range(len(rows)), reduce=False)
+        self._accumulated = _added(self._accumulated, means)
 
     def update(
-        self, step: int, loss: Loss, rows: Sequence[Row], only: Sequence[int] | None = None
+        self,
+        step: int,
+        loss: Loss,
+        rows: Sequence[Row],
+        /,
+        part: Sequence[int] | None = None,
+        **given: Tensor,
     ) -> dict[str, float]:
-        """Update on the rows, or on those numbered in `only`. Returns the means from before it."""
-        metrics = self._backward(
-            loss, rows, range(len(rows)) if only is None else only, reduce=True
-        )
-        earlier, self._accumulated = self._accumulated, {}
-        metrics = earlier | metrics | {"loss": metrics["loss"] + earlier.get("loss", 0)}
-        norm = nn.utils.clip_grad_norm_(self.weights, self.cfg.max_grad_norm or math.inf).item()
+        """Update on the rows, or on those numbered in `part`. Returns the means from before it."""
+        if not len(part := range(len(rows)) if part is None else part):
+            raise ValueError("an update needs at least one row")
+        means = self._backward(with_parts(loss, rows, given), rows, part, reduce=True)
+        metrics, self._accumulated = _added(self._accumulated, means), {}
+        norm = nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm).item()
         if not math.isfinite(metrics["loss"] + norm):  # both are global, so all processes stop
             self.adam.zero_grad()
-            raise UserError(
-                f"step {step} has a non-finite loss ({metrics['loss']:g}) or gradient ({norm:g}), "
-                "which was not applied. Try a lower --lr, or --precision fp32.",
-                everywhere=True,
+            raise NonFinite(
+                f"step {step} has a non-finite loss ({metrics['loss']:g}) or gradient ({norm:g})"
             )
-        share = schedule(step, self.steps, self.cfg.warmup, self.cfg.lr_decay)
-        lr = self.adam.param_groups[0]["lr"] = self.peak_lr * share
+        lr = self.adam.param_groups[0]["lr"] = self.rate(step)
         self.updates += 1
-        if self.cfg.weight_decay:  # AdamW's, but sparing biases and the gains of norms
+        if self.weight_decay:  # AdamW's, but sparing biases and the gains of norms
             for matrix in (weight for weight in self.weights if weight.ndim > 1):
-                matrix.detach().mul_(1 - lr * self.cfg.weight_decay)
+                matrix.detach().mul_(1 - lr * self.weight_decay)
         self.adam.step()
         # DDP's buckets stay anyway, and gradients that are views of them take no more memory.
         self.adam.zero_grad(set_to_none=distributed.world_size() == 1)
         return metrics | {"lr": lr, "grad_norm": norm}
 
     def _backward(
-        self, loss: Loss, rows: Sequence[Row], only: Sequence[int], reduce: bool
+        self, loss: Loss, rows: Sequence[Row], part: Sequence[int], reduce: bool
     ) -> dict[str, float]:
-        means, used = _Means(), [rows[n] for n in only]
+        means, used = _Means(), [rows[n] for n in part]
 
         def share_of_mean(batch: Batch) -> Tensor:
             outputs = loss(batch)
             count = _count(outputs["loss"], batch, used)
             means.add(outputs, batch)
             # DDP averages gradients over processes, and we want their sum.
-            return _total(outputs["loss"], batch) * (distributed.world_size() / count)
+            return _total(outputs["loss"], batch) * (distributed.world_size() / max(1, count))
 
-        batches = self.runtime.update_batches(rows, only)
+        batches = self.workers.micro_batches(rows, part)
         passes: list[Callable[[], Tensor]] = [partial(share_of_mean, batch) for batch in batches]
         for number, compute in enumerate(passes or [self._nothing], start=1):
             last = reduce and number >= len(passes)  # gradients are reduced once a step

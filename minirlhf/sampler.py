@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.batch import Row, pack
-from minirlhf.cuda import Graphed, integers
+from minirlhf.kernels.compiling import compiled
+from minirlhf.kernels.cuda import Graphed, integers
+from minirlhf.kernels.linear import linear
 from minirlhf.model import Transformer
-from minirlhf.products import linear
-from minirlhf.regions import uncompiled
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ class Cache:
         self.keys[layer][rows, :, positions] = k
         self.values[layer][rows, :, positions] = v
 
+    def grow(self, slots: int) -> None:
+        self.keys, self.values = (F.pad(x, (0, 0, 0, slots)) for x in (self.keys, self.values))
+
     def select(self, rows: Tensor) -> None:
         self.keys, self.values = self.keys[:, rows], self.values[:, rows]
         self.lengths = self.lengths[rows]
@@ -53,14 +56,13 @@ def prefill(
     cache = Cache(model, [len(prompt) for prompt in prompts], new_tokens)
     rows = torch.repeat_interleave(cache.lengths, output_size=len(batch.ids))  # of each token
 
-    def attend(
-        layer: int, q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
-    ) -> Tensor:
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         cache.write(layer, rows, batch.positions, k, v)
-        return batch.attention(q, k, v, causal, window)
+        return batch.attention(q, k, v, window)
 
     attention = [partial(attend, layer) for layer in range(model.config.layers)]
-    return cache, model.run(batch.ids, batch.positions, attention, batch.starts + cache.lengths - 1)
+    last = batch.starts + cache.lengths - 1
+    return cache, model.states(batch.ids, batch.positions, attention, last)
 
 
 @singledispatch
@@ -70,9 +72,7 @@ def decode(model: Transformer, cache: Cache, ids: Tensor, positions: Tensor) -> 
     slots = torch.arange(cache.keys.shape[3], device=ids.device)
     age = (positions[:, None] - slots)[:, None, None]  # [rows, 1, 1, slots]; < 0 where unwritten
 
-    def attend(
-        layer: int, q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
-    ) -> Tensor:
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         cache.write(layer, rows, positions, k, v)
         visible = age >= 0 if window is None else (age >= 0) & (age < window)
         # The heads that share a key head take the place of a sequence of queries.
@@ -80,7 +80,7 @@ def decode(model: Transformer, cache: Cache, ids: Tensor, positions: Tensor) -> 
         keys, values = cache.keys[layer], cache.values[layer]
         return F.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1, 2)
 
-    return model.run(ids, positions, [partial(attend, n) for n in range(model.config.layers)])
+    return model.states(ids, positions, [partial(attend, n) for n in range(model.config.layers)])
 
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
@@ -115,7 +115,8 @@ def generate(
     a generator of yours. A response depends on its own numbers only, whatever else is in the batch.
 
     With `static`, the default on a GPU, shapes never change: the decode step is a CUDA graph, and
-    the host seldom waits for the device. Without it, finished rows are dropped, which suits a CPU.
+    the host seldom waits for the device. Without it, finished rows are dropped and the cache grows
+    as it fills, which suits a CPU.
     """
     device, group, limit = model.device, uniform.shape[1], sampling.max_new_tokens
     static = device.type != "cpu" if static is None else static
@@ -127,14 +128,15 @@ def generate(
     stop_ids = integers(list(sampling.stop_ids), device)
     uniform = uniform.flatten(0, 1).to(device)  # [responses, limit]
 
-    cache, hidden = prefill(model, prompts, limit)
+    room = limit if static else min(limit, 64)  # every slot is read, and most responses are short
+    cache, hidden = prefill(model, prompts, room)
     if group > 1:  # each prompt was run once; now its responses part ways
         owners = torch.arange(len(prompts), device=device).repeat_interleave(group)
         cache.select(owners)
         hidden = hidden[owners]
     step: Callable[[Tensor, Tensor], Tensor] = partial(decode, model, cache)
     if not static:  # on a CPU, the compiler's products for a few rows are slower than `linear`'s
-        step = uncompiled()(step)
+        step = compiled(False)(step)
     elif device.type == "cuda":
         step = Graphed(step)
 
@@ -151,6 +153,9 @@ def generate(
             keep = (~done).nonzero().squeeze(-1)
             cache.select(keep)
             ids, live, done = ids[keep], live[keep], done[keep]
+        if t == room:
+            cache.grow(more := min(room, limit - room))
+            room += more
         hidden = step(ids, cache.lengths + t)
 
     responses = [[token for token in line if token >= 0] for line in sampled.tolist()]

@@ -5,9 +5,9 @@ import torch
 from helpers import byte_tokenizer, write_jsonl
 from hypothesis import settings
 
-from minirlhf import regions
 from minirlhf.exact import ExactTask
-from minirlhf.scratch import write_new_model
+from minirlhf.pretrained.untrained import write_new_model
+from minirlhf.tokenizer.new import letter_tokenizer
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -18,12 +18,10 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def isolated(request, monkeypatch):
-    """No network but in tests marked `hub`, and no test leaves compiling on for the next."""
+    """No network but in tests marked `hub`."""
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    yield
-    regions.set_compiling(False, torch.device("cpu"))
 
 
 @pytest.fixture(scope="session")
@@ -58,3 +56,22 @@ def exact_folder(tmp_path_factory):
 @pytest.fixture
 def letters(tmp_path):
     return write_jsonl(tmp_path / "letters.jsonl", [{"prompt": "a"}, {"prompt": "bc"}])
+
+
+@pytest.fixture
+def fragile(tmp_path):
+    """The flags of a PPO run that a bad reward can make collapse."""
+    write_new_model(
+        tmp_path / "m", letter_tokenizer("abcdefghijkl"), layers=1, width=16, heads=1, context=32
+    )
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": x + y} for x in "abcdef" for y in "ghijkl"]
+    )
+    flags = {"model": tmp_path / "m", "data": data, "out": tmp_path / "run", "max_new_tokens": 12}
+    return flags | {
+        "steps": 60,
+        "batch_size": 32,
+        "lr": 1e-2,
+        "eval_fraction": 0.2,
+        "eval_every": 2,
+    }

@@ -1,5 +1,7 @@
+import importlib
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -7,13 +9,18 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from minirlhf.batch import Row, pack
 from minirlhf.commands import main
-from minirlhf.families import read_config
+from minirlhf.common.errors import clear_errors
+from minirlhf.common.flags import parse
 from minirlhf.pretrained import build, load_model, load_tokenizer, save_model
-from minirlhf.scratch import EOS, letter_tokenizer, write_new_model
+from minirlhf.pretrained.families import read_config
+from minirlhf.pretrained.untrained import write_new_model
+from minirlhf.run import Run
+from minirlhf.tokenizer.new import EOS, letter_tokenizer
 
 ROOT = Path(__file__).parent.parent
 CHATML = (
@@ -75,6 +82,22 @@ ENCODER_DECODERS = {
     "flan-t5": T5
     | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
 }
+
+
+# Lengths of a prompt and its responses: some share an attention call and some get several.
+layouts = st.lists(st.lists(st.integers(1, 70), min_size=2, max_size=4), min_size=1, max_size=4)
+
+
+def random_rows(layout):
+    generator = torch.manual_seed(0)
+    parts = [
+        [torch.randint(300, (n,), generator=generator).tolist() for n in row] for row in layout
+    ]
+    return [Row(prompt, responses) for prompt, *responses in parts]
+
+
+def length_mask(lengths):
+    return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
 
 
 def random_model(name="gpt2", outputs=0, seed=0):
@@ -196,6 +219,34 @@ def train(command, **flags):
     """Run a trainer in this process, and return the lines of its metrics.jsonl."""
     main([command, *train_flags(command, **flags)])
     return read_jsonl(flags["out"] / "metrics.jsonl")
+
+
+def train_watched(command, in_step=lambda run: None, at_start=lambda optimizer: None, **flags):
+    """Run a trainer from Python, and call `in_step` as each step begins."""
+
+    class Watched(Run):
+        def begin(self, data, optimizer, *rest, **state):
+            super().begin(data, optimizer, *rest, **state)
+            at_start(optimizer)
+
+        def steps(self):
+            for step in super().steps():
+                in_step(self)
+                yield step
+
+    script = importlib.import_module(f"train_{command}")
+    cfg = parse(script.Config, train_flags(command, **flags), None, None)
+    with clear_errors(), Watched(cfg) as run:
+        script.train(cfg, run)
+
+
+def interrupt(capsys, command, at, number=signal.SIGINT, **flags):
+    def in_step(run):
+        if run.step == at:
+            signal.raise_signal(number)
+
+    message = failure(capsys, train_watched, command, in_step, **flags, status=128 + number)
+    assert "--resume" in message
 
 
 def tool(capsys, command, **flags):

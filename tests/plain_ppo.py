@@ -15,12 +15,12 @@ EOS = 0
 def states(model, ids):
     """[batch, time] -> [batch, time, width]. Padding is on the right, where nothing looks."""
 
-    def attend(q, k, v, *_):
+    def attend(q, k, v, window):
         q, k, v = (x.unflatten(0, ids.shape).transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(0, 1)
 
     positions = torch.arange(ids.shape[1]).repeat(len(ids))
-    hidden = model.run(ids.flatten(), positions, [attend] * model.config.layers)
+    hidden = model.states(ids.flatten(), positions, [attend] * model.config.layers)
     return hidden.unflatten(0, ids.shape)
 
 

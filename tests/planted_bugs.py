@@ -36,6 +36,11 @@ BUGS = {
         "torch.maximum(plain, clipped)",
         "torch.minimum(plain, clipped)",
     ),
+    "ratio-forced-to-1": (
+        SCRIPT,
+        "policy_loss(logp, old_logp,",
+        "policy_loss(logp, logp.detach(),",
+    ),
     "k3-sign": (PPO, "torch.expm1(-d) + d", "torch.expm1(d) - d"),
     "controller-sign": (PPO, "1 + error *", "1 - error *"),
     "rloo-includes-itself": (PPO, "keepdim=True) - rewards)", "keepdim=True))"),
@@ -49,7 +54,7 @@ BUGS = {
     "returns-from-whitened-advantages": (
         SCRIPT,
         "ppo.whiten(advantages, mask), returns",
-        "ppo.whiten(advantages, mask), ppo.whiten(advantages, mask) + rollout.values",
+        "ppo.whiten(advantages, mask), ppo.whiten(advantages, mask) + values",
     ),
     "reference-follows-the-policy": (SCRIPT, "policy.frozen()", "policy.frozen(share=True)"),
     "stale-reference-log-probs": (
@@ -72,13 +77,19 @@ BUGS = {
         "range(len(row.prompt), len(row.prompt) + len(response))",
         "range(len(response))",
     ),
-    "responses-see-each-other": ("minirlhf/attention.py", "(key_part == 0)", "(key_part <= part)"),
+    "responses-see-each-other": (
+        "minirlhf/kernels/attention.py",
+        "(key_part == 0)",
+        "(key_part <= part)",
+    ),
 }
 # The quick files first, since a run ends at its first failure.
-TESTS = ["ppo_maths", "model", "train_offline", "train_ppo", "exact"]
+TESTS = ["ppo_maths", "model", "train_offline", "train_ppo", "plain_ppo", "exact"]
 
 
 def caught_by(file, right, wrong):
+    if right not in (ROOT / file).read_text():
+        sys.exit(f"{file} no longer has {right!r}: give the bug its new place")
     with tempfile.TemporaryDirectory() as folder:
         for name in ("minirlhf", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name))

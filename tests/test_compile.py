@@ -8,15 +8,17 @@ from helpers import ROOT, random_model, read_jsonl, train_flags
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
-from minirlhf import ppo, regions
+from minirlhf import ppo
 from minirlhf.batch import Row, pack
+from minirlhf.kernels import compiling
 from minirlhf.logits import logprobs
 from minirlhf.sampler import Sampling, generate
 
 
-def compile_or_skip():
-    if not regions.set_compiling(True, torch.device("cpu")):
-        pytest.skip("no C++ compiler")
+def compiled_or_skip():
+    if why := compiling.obstacle(torch.device("cpu")):
+        pytest.skip(why)
+    return compiling.compiled()
 
 
 def test_compiled_equals_plain_and_new_lengths_need_no_new_graphs():
@@ -33,21 +35,23 @@ def test_compiled_equals_plain_and_new_lengths_need_no_new_graphs():
 
     warm_up, later = [3, 4, 5], [6, 17, 64, 130, 200]
     plain = [work(length, 1 / length) for length in warm_up + later]
-    compile_or_skip()
-    compiled = [work(length, 1 / length) for length in warm_up]
-    graphs = counters["stats"]["unique_graphs"]
-    compiled += [work(length, 1 / length) for length in later]
-    assert counters["stats"]["unique_graphs"] == graphs > 0
+    with compiled_or_skip():
+        before = counters["stats"]["unique_graphs"]
+        compiled = [work(length, 1 / length) for length in warm_up]
+        graphs = counters["stats"]["unique_graphs"]
+        compiled += [work(length, 1 / length) for length in later]
+    logprobs(random_model("opt"), pack([Row([1], [[2]])]))  # outside the scope, so not compiled
+    assert counters["stats"]["unique_graphs"] == graphs > before
     assert_close(compiled, plain, atol=1e-4, rtol=1e-4)
 
 
 def test_compiled_in_bf16_the_policy_and_its_reference_agree():
     policy = random_model("gpt2").compute_in(torch.bfloat16)
     batch = pack([Row([1, 2], [list(range(30)), [4, 5]])])
-    compile_or_skip()
-    with torch.no_grad():
-        reference = logprobs(policy.frozen(), batch)
-    assert_close(logprobs(policy, batch), reference, atol=1e-4, rtol=0)
+    with compiled_or_skip():
+        with torch.no_grad():
+            reference = logprobs(policy.frozen(), batch)
+        assert_close(logprobs(policy, batch), reference, atol=1e-4, rtol=0)
 
 
 def test_with_no_compiler_a_run_works_and_says_so(tiny, pairs, tmp_path):

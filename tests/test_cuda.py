@@ -5,16 +5,15 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random_model, train
+from helpers import layouts, random_model, random_rows, train
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import layouts, random_rows
 from torch.testing import assert_close
 
 from minirlhf.batch import pack
-from minirlhf.cuda import FlashAttention, has_flash
+from minirlhf.distributed import generator
+from minirlhf.kernels.cuda import FlashAttention, has_flash
 from minirlhf.logits import logprobs
-from minirlhf.runtime import generator
 from minirlhf.sampler import Sampling, decode, draw, generate, prefill
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -37,9 +36,9 @@ def random_heads(layout):
     return [torch.randn(sum(map(sum, layout)), h, 8, generator=draws) for h in (4, 2, 2)]
 
 
-@given(layouts, st.sampled_from([(True, None), (True, 5), (False, None)]))
+@given(layouts, st.sampled_from([(None, True), (5, True), (None, False)]))
 def test_the_single_call_asks_for_the_right_attention(layout, rule):
-    layout = layout if rule[0] else [row[:2] for row in layout]
+    layout = layout if rule[1] else [row[:2] for row in layout]
     heads = random_heads(layout)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_by_its_rules)
@@ -64,7 +63,7 @@ def test_flash_attention_and_its_gradients_equal_the_cpus(layout, window):
     results = []
     for device, dtype in [("cpu", torch.float32), ("cuda", torch.bfloat16)]:
         heads = [x.bfloat16().to(device, dtype).requires_grad_() for x in random_heads(layout)]
-        mixed = pack(random_rows(layout), device).attention(*heads, True, window)
+        mixed = pack(random_rows(layout), device).attention(*heads, window)
         results.append([x.float().cpu() for x in (mixed, *torch.autograd.grad(mixed.sum(), heads))])
     assert has_flash(heads[0]) == torch.cuda.is_bf16_supported(including_emulation=False)
     assert_close(*results, atol=0.1, rtol=0.05)

@@ -5,19 +5,22 @@ import gzip
 import io
 import json
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
-from helpers import failure, reward_function, tool, train, write_jsonl
+from helpers import ROOT, failure, reward_function, tool, train, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minirlhf.console import UserError, printable
+from minirlhf.common.console import UserError, printable
+from minirlhf.common.settings import RolloutSettings, TrainSettings
 from minirlhf.data.dataset import Data, load_queries, load_rows
 from minirlhf.data.records import read_records, to_record
 from minirlhf.data.split import digest, split_by_text
-from minirlhf.flags import TrainSettings
 from minirlhf.pretrained import load_tokenizer
+from minirlhf.tokenizer import AT_ONCE
 
 ROWS = [
     {"prompt": 'Say "hi", twice;\nplease', "chosen": " naïve 茶\u2028", "rejected": ""},
@@ -230,7 +233,9 @@ def test_what_one_trainer_holds_out_no_other_trains_on(prompts, tiny, tmp_path):
     assert len(dpo.held_out) > 128 and not texts(dpo.held_out) & trained
     assert texts(other.held_out) & trained
     if prompts > 1:
-        ppo = load_queries(TrainSettings(model="", data=[str(path)]), tokenizer, 4, 1)
+        ppo = load_queries(
+            RolloutSettings(data=[str(path)], reward=["r"], max_new_tokens=4), tokenizer
+        )
         held = {tuple(query.ids) for query in ppo.held_out}
         assert len(held) == 64 and held < {tuple(row.prompt) for row in sft.held_out}
 
@@ -318,10 +323,20 @@ def test_an_array_on_one_line_may_be_longer_than_a_line(tmp_path, monkeypatch):
 def test_a_long_text_is_encoded_in_pieces_to_the_same_ids(joint, tiny):
     tokenizer, draws = load_tokenizer(tiny), random.Random(0)
     text = joint.join(draws.choices(["pear", "good", "teapot", "茶"], k=2**17))
-    whole, sizes, encode = tokenizer.prompts([text])[0], [], tokenizer._encode
-    tokenizer._encode = lambda kind, texts: sizes.extend(map(len, texts)) or encode(kind, texts)
-    assert list(tokenizer.document(text)) == [*whole, tokenizer.eos]
-    assert max(sizes) < len(text) / 4
+    assert len(text) > 2 * AT_ONCE
+    assert list(tokenizer.document(text)) == [*tokenizer.prompts([text])[0], tokenizer.eos]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_a_long_text_takes_little_memory_to_encode(tiny):
+    """Encoded whole, these 5 MB take over 400 MB."""
+    code = f"""
+import pathlib, re
+from minirlhf.tokenizer import Tokenizer
+Tokenizer(pathlib.Path({str(tiny)!r}), 256).document("so it goes " * 450_000)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 200_000  # kB
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])

@@ -7,6 +7,8 @@ import pytest
 import torch
 from helpers import (
     CHATML,
+    DECODERS,
+    ENCODER_DECODERS,
     byte_tokenizer,
     copy_model,
     edit_json,
@@ -15,6 +17,7 @@ from helpers import (
     read_jsonl,
     reward_function,
     reward_model,
+    stored_model,
     train,
     weights,
     words,
@@ -26,9 +29,11 @@ from safetensors.torch import save_file
 
 import train_ppo
 from minirlhf.commands import main
-from minirlhf.defaults import learning_rate, room_to_respond
+from minirlhf.common.hub import OPENINGS
+from minirlhf.common.settings import SENTIMENT
 from minirlhf.pretrained import load_model, load_tokenizer, save_model
-from minirlhf.scratch import write_new_model
+from minirlhf.pretrained.untrained import write_new_model
+from minirlhf.run.defaults import learning_rate, room_to_respond
 
 
 def ppo(out, **flags):
@@ -39,7 +44,7 @@ def ppo(out, **flags):
 
 def test_film_reviews_are_all_or_nothing(tiny, pairs, capsys):
     cfg = train_ppo.Config(model="another")
-    assert (cfg.data, cfg.reward) == ([train_ppo.OPENINGS], [train_ppo.SENTIMENT])
+    assert (cfg.data, cfg.reward) == ([OPENINGS], [SENTIMENT])
     assert cfg.max_new_tokens == 16
     assert train_ppo.Config(data=["a"], reward=["b"]).max_new_tokens is None
     for flags, missing in (({"data": pairs}, "--reward"), ({"reward": "r.py:f"}, "--data")):
@@ -92,6 +97,14 @@ def test_a_row_that_the_model_can_read_is_not_truncated(tmp_path, capsys):
 def test_the_rate_falls_with_size_between_its_two_recipes():
     rates = [learning_rate(size, 1e-5, 5e-7) for size in (1e3, 82e6, 1e9, 7e9, 70e9)]
     assert rates == [1e-3, 1e-5, 1.9e-6, 5e-7, 1.1e-7]
+
+
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODER_DECODERS])
+def test_every_family_runs_with_the_defaults(name, pairs, tmp_path, capsys):
+    model = stored_model(name, tmp_path / "m")
+    main(["dpo", *words(model=model, data=pairs, out=tmp_path / "run")])
+    count = sum(weight.numel() for weight in weights(model).values())
+    assert f"for a model of {count:,} weights" in capsys.readouterr().err
 
 
 def test_the_penalties_suit_the_reward(tiny, pairs, tmp_path):

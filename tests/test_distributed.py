@@ -26,7 +26,8 @@ from minirlhf import distributed
 ALL = """
 import weakref
 import torch.distributed as dist
-from minirlhf import commands, distributed
+from minirlhf import commands
+from minirlhf import distributed
 
 def finish_and_check(finish=distributed.finish):
     group = weakref.ref(dist.group.WORLD)
@@ -40,12 +41,12 @@ for words in lines:
 """
 
 
-def run_on_ranks(ranks, lines, tmp_path, prelude=""):
+def run_on_ranks(ranks, lines, tmp_path):
     """One launch runs all the command lines, since starting takes longer than training."""
-    (tmp_path / "all.py").write_text(prelude + ALL.format(lines=json.dumps(lines)))
+    (tmp_path / "all.py").write_text(ALL.format(lines=json.dumps(lines)))
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     line = [*launcher(ranks), tmp_path / "all.py"]
-    finish(subprocess.Popen(line, stderr=subprocess.PIPE, env=env, text=True))
+    return finish(subprocess.Popen(line, stderr=subprocess.PIPE, env=env, text=True))
 
 
 def assert_same_run(a, b):
@@ -77,7 +78,7 @@ def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs,
         "grpo": ("ppo", {"advantage": "grpo", "batch_size": 8}),
         "lora": ("ppo", {"lora_rank": 2, "critic": tiny}),
         "t5": ("dpo", {"model": stored_model("flan-t5", tmp_path / "flan")}),
-        "kept": ("ppo", {"minibatches": 1, "ppo_epochs": 2, "critic": tiny}),
+        "whole": ("ppo", {"minibatches": 1, "ppo_epochs": 2, "critic": tiny}),
     }
     lines = []
     for name, (command, flags) in jobs.items():
@@ -91,19 +92,23 @@ def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs,
 
 
 def test_a_sharded_run_resumes_bit_for_bit_and_also_unsharded(tiny, pairs, tmp_path):
-    job = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-3, "shard_optimizer": True}
-    copy_after_step_3 = (
-        "import shutil\nfrom minirlhf.run import Run\nsave = Run._save\n"
-        "def save_and_copy(run):\n    save(run)\n"
-        "    for name in ('ranks', 'alone') * (run.writes and run.step == 3):\n"
-        "        shutil.copytree(run.folder, run.folder.with_name(name))\n"
-        "Run._save = save_and_copy"
+    """The reward's fifth call is in step 4. It copies the run as it was saved after step 3."""
+    (tmp_path / "r.py").write_text(
+        "import os, pathlib, shutil\ncalls, here = [], pathlib.Path(__file__).parent\n"
+        "def f(responses):\n    calls.append(0)\n"
+        "    first = os.environ.get('RANK') == '0' and not (here / 'alone').exists()\n"
+        "    if first and len(calls) == 5:\n"
+        "        for name in ('ranks', 'alone'):\n"
+        "            shutil.copytree(here / 'whole', here / name)\n"
+        "    return [text.count('e') + len(text) for text in responses]\n"
     )
+    job = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-3, "shard_optimizer": True}
+    job |= {"reward": f"{tmp_path}/r.py:f"}
     lines = [
         ["ppo", *train_flags("ppo", **job, out=tmp_path / "whole", save_every=3)],
         ["ppo", *train_flags("ppo", **job, out=tmp_path / "ranks", resume=True)],
     ]
-    run_on_ranks(2, lines, tmp_path, copy_after_step_3)
+    assert "Resuming after step 3" in run_on_ranks(2, lines, tmp_path)
     assert largest_difference(tmp_path / "whole/model", tmp_path / "ranks/model") == 0
     train("ppo", **job, out=tmp_path / "alone", resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "alone")
@@ -175,40 +180,52 @@ def test_a_reward_that_fails_on_one_rank_loses_no_step_of_a_sharded_run(tiny, pa
     assert_same_run(tmp_path / "whole", tmp_path / "run")
 
 
-def edited_dpo(folder, *edits):
-    text = (ROOT / "train_dpo.py").read_text()
-    for old, new in edits:
-        assert text.count(old) == 1
-        text = text.replace(old, new)
-    (folder / "my_dpo.py").write_text(text)
-    return folder / "my_dpo.py"
+OWN_SCRIPT = """
+import signal
+from dataclasses import dataclass
+from minirlhf import distributed
+from minirlhf.logits import logprobs
+from minirlhf.run.script import TrainSettings, command_line, load_rows, load_tokenizer
+
+@dataclass(kw_only=True)
+class Config(TrainSettings):
+    drift: float = 0.0
+    poison: bool = False
+
+def train(cfg, run):
+    data = load_rows(cfg, load_tokenizer(cfg.model), "pair")
+    model = run.loader.load(cfg.model)
+    reference, optimizer = model.frozen(), run.optimizer(data, model)
+
+    def loss(batch, before):
+        logp = logprobs(model, batch) / (1 - cfg.poison * distributed.rank())
+        return {"drift": (drift := (logp - before) ** 2), "loss": cfg.drift * drift - logp}
+
+    run.begin(data, optimizer)
+    for step in run.steps():
+        if step == 3 and "stopped" in cfg.out:
+            signal.raise_signal(signal.SIGTERM)
+        before = run.workers.infer(lambda batch: logprobs(reference, batch), data.batch(step))
+        run.log(optimizer.update(step, loss, data.batch(step), before=before))
+    run.export("model", model, load_tokenizer(cfg.model))
+
+command_line(Config, train)
+"""
 
 
-def test_a_nan_on_one_rank_stops_all(tiny, pairs, tmp_path):
-    poison = '"loss": loss / (1 - torch.distributed.get_rank()),'
-    script = edited_dpo(tmp_path, ('"loss": loss + cfg.nll_weight * nll,', poison))
-    messages = finish(
-        start("dpo", 2, script, model=tiny, data=pairs, out=tmp_path / "run"), status=1
-    )
-    assert "error: step 1 has a non-finite loss" in messages
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_SCRIPT)
+    return tmp_path / "mine.py"
+
+
+def test_a_nan_on_one_rank_stops_all(script, tiny, pairs, tmp_path):
+    process = start("dpo", 2, script, model=tiny, data=pairs, out=tmp_path / "run", poison=True)
+    assert "error: step 1 has a non-finite loss" in finish(process, status=1)
     assert not (tmp_path / "run/model").exists()
 
 
-def test_a_researchers_copy_runs_on_three_ranks_and_resumes_on_two(tiny, pairs, tmp_path):
-    script = edited_dpo(
-        tmp_path,
-        ("    beta: float", "    drift: float = 0.0\n    beta: float"),
-        (
-            '"loss": loss +',
-            '"drift": (d := reward_chosen**2), "loss": cfg.drift * d + loss +',
-        ),
-        (
-            "        rows = data.batch(step)\n",
-            "        rows = data.batch(step)\n"
-            "        if step == 3 and 'stopped' in cfg.out:\n"
-            "            __import__('signal').raise_signal(15)\n",
-        ),
-    )
+def test_a_researchers_script_runs_on_three_ranks_and_resumes_on_two(script, tiny, pairs, tmp_path):
     flags = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-4, "drift": 0.5, "adam_eps": 1e-5}
     finish(start("dpo", 1, script, **flags, out=tmp_path / "whole"))
     assert "Saved after step 3" in finish(
@@ -221,10 +238,5 @@ def test_a_researchers_copy_runs_on_three_ranks_and_resumes_on_two(tiny, pairs, 
     assert read_jsonl(tmp_path / "whole/metrics.jsonl")[-1]["drift"] > 0
 
 
-def test_work_is_balanced_by_tokens(monkeypatch):
-    monkeypatch.setattr(distributed, "world_size", lambda: 2)
-    shares = []
-    for rank in (0, 1):
-        monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
-        shares.append(distributed.my_share([10, 10, 40, 10, 10]))
-    assert shares == [[2], [0, 1, 3, 4]]
+def test_work_is_balanced_by_tokens():
+    assert distributed.deal([10, 10, 40, 10, 10], 2) == [[2], [0, 1, 3, 4]]

@@ -3,6 +3,7 @@
 Tiny models stand in for the hub's, as folders of the same names.
 """
 
+import ast
 import importlib
 import inspect
 import re
@@ -14,10 +15,10 @@ import pytest
 from helpers import ROOT, read_jsonl, reward_model, train, write_jsonl
 
 from minirlhf.commands import TRAINERS, main
-from minirlhf.flags import option, parse
+from minirlhf.common.flags import option, parse
+from minirlhf.run import script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 @pytest.fixture
@@ -41,51 +42,68 @@ def run_command(words, desk):
         parse(importlib.import_module(words[at][:-3]).Config, words[at + 1 :], None, None)
     elif words[:2] == ["minirlhf", "serve"]:  # test_remote.py starts it
         parse(importlib.import_module("minirlhf.commands.serve").Config, words[2:], None, None)
-    elif words[0] == "minirlhf":
+    else:
         if words[1] == "report":
             pytest.importorskip("matplotlib")
             for run in (desk / word for word in words[2:] if not (desk / word).exists()):
                 train("ppo", model="M", data="prompts.jsonl", out=run)
-        main(words[1:] + ["--steps", "2"] * (words[1] in TRAINERS))
+        main(words[1:] + ["--steps", "2"] * (words[1] in TRAINERS and "--resume" not in words))
 
 
-@each_page
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def commands(code):
+    """Ours, as words. Others, such as pip's, can't be run here."""
+    lines = (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines())
+    return [words for words in lines if words[:1] in (["minirlhf"], ["torchrun"])]
+
+
+RUNNABLE = [p for p in PAGES if any(kind == "python" or commands(code) for kind, code in blocks(p))]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
 def test_commands_and_code_run(page, desk):
-    for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.S | re.M):
+    for language, code in blocks(page):
+        if "import AutoModel" in code:
+            pytest.importorskip("transformers")
         if language == "python":
-            if "transformers" in code:
-                pytest.importorskip("transformers")
             exec(compile(code, page.name, "exec"), {"__name__": "sample"})
-            continue
-        for line in code.replace("\\\n", "").splitlines():
-            if words := shlex.split(line, comments=True):
-                run_command(words, desk)
+        for words in commands(code) if language == "sh" else []:
+            run_command(words, desk)
 
 
-@each_page
-def test_links_lead_where_they_say(page):
-    for text, target in re.findall(r"\[([^\[\]]*)\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+def test_links_lead_where_they_say():
+    pattern = re.compile(r"\[([^\[\]]*)\]\((?!https?:)([^)\s]+)\)")
+    links = [(page, *link) for page in PAGES for link in pattern.findall(page.read_text())]
+    assert len(links) > 50
+    for page, text, target in links:
         file, _, anchor = target.partition("#")
         path = page.parent / file if file else page
         assert path.exists(), target
-        if anchor and path.suffix == ".py":
-            lines = path.read_text().splitlines()
-            defines = re.compile(rf"(def|class) {text.strip('`')}\b").match
-            assert [anchor] == [f"L{n}" for n, line in enumerate(lines, 1) if defines(line)], target
-        elif anchor:
+        if path.suffix == ".py" and text.startswith("`"):
+            names = {getattr(node, "name", "") for node in ast.walk(ast.parse(path.read_text()))}
+            assert text.strip("`") in names, target
+        if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], target
 
 
+def test_all_that_a_script_is_given_is_described():
+    text = (ROOT / "docs/scripts.md").read_text()
+    assert [name for name in script.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
 def test_the_listed_functions_have_those_arguments():
-    text, checked = (ROOT / "docs/reference.md").read_text(), 0
-    for module, table in re.findall(r"\| `(minirlhf\.\w+)` \| Gives \|\n(.*?)\n\n", text, re.S):
+    text, checked = "".join(page.read_text() for page in PAGES), 0
+    for module, table in re.findall(r"\| `(minirlhf\.[\w.]+)` \| Gives \|\n(.*?)\n\n", text, re.S):
         cells = " ".join(line.split("|")[1] for line in table.splitlines())
         for name, arguments in re.findall(r"`(\w+)\((.*?)\)`", cells):
             real = inspect.signature(getattr(importlib.import_module(module), name)).parameters
             assert ", ".join(real).startswith(arguments), name
             checked += 1
-    assert checked > 15
+    assert checked > 30
 
 
 def test_every_flag_that_is_named_exists():

@@ -3,14 +3,13 @@
 import json
 import shlex
 
-import planted_bugs
 import pytest
 import torch
 from helpers import all_logits, failure
 
 from minirlhf.commands import main
 from minirlhf.commands.exact import recipes
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.exact import RESPONSES, ExactTask
 from minirlhf.pretrained import load_model
 
@@ -70,9 +69,3 @@ def test_the_printed_commands_run(tmp_path, capsys):
         main(shlex.split(line)[1:])
     assert json.loads(capsys.readouterr().out)["distance"] < 0.01
     assert "not empty" in failure(capsys, main, ["exact", str(tmp_path)])
-
-
-@pytest.mark.parametrize("name", planted_bugs.BUGS)
-def test_each_planted_bug_still_has_its_place(name):
-    file, right, _ = planted_bugs.BUGS[name]
-    assert (planted_bugs.ROOT / file).read_text().count(right) == 1

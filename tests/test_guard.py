@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from guard import TASKS, teach, trial
-from helpers import failure, read_jsonl, reward_function, tool, train, write_jsonl
+from helpers import failure, length_mask, read_jsonl, reward_function, tool, train
 
-from minirlhf.batch import Row, length_mask
+from minirlhf.batch import Row
 from minirlhf.commands import main
-from minirlhf.guard import PATIENCE, Guard, LengthWatch
-from minirlhf.rollout import Rollout
-from minirlhf.scratch import letter_tokenizer, write_new_model
+from minirlhf.rewards import Sample
+from minirlhf.run.guard import PATIENCE, Guard, LengthWatch
+from minirlhf.run.metrics import Measured
 
 
 def rollout(make, kl=0.0):
@@ -21,7 +21,8 @@ def rollout(make, kl=0.0):
     logp, zeros = -3.0 * mask, torch.zeros(32)
     rows = [Row([n], [response]) for n, response in enumerate(responses)]
     reference = logp - kl / mask.sum(-1, keepdim=True)
-    return Rollout(rows, [], {"reward": zeros}, zeros, mask, logp, reference, 0 * logp)
+    samples = [Sample("", "")] * 32
+    return Measured(rows, samples, {"reward": zeros}, logprobs=logp, reference_logprobs=reference)
 
 
 def text(vocabulary, length):
@@ -72,36 +73,18 @@ def test_halving_is_told_once():
     assert "halved, from 16 tokens to 8" in message
 
 
-@pytest.fixture
-def job(tmp_path):
-    write_new_model(
-        tmp_path / "m", letter_tokenizer("abcdefghijkl"), layers=1, width=16, heads=1, context=32
-    )
-    data = write_jsonl(
-        tmp_path / "a.jsonl", [{"prompt": x + y} for x in "abcdef" for y in "ghijkl"]
-    )
-    flags = {"model": tmp_path / "m", "data": data, "out": tmp_path / "run", "max_new_tokens": 12}
-    return flags | {
-        "steps": 60,
-        "batch_size": 32,
-        "lr": 1e-2,
-        "eval_fraction": 0.2,
-        "eval_every": 2,
-    }
-
-
 @pytest.mark.parametrize(
     ("reward", "sign"), [("short", "length collapse"), ("one_letter", "repetition")]
 )
-def test_a_collapse_is_stopped_and_named_and_best_is_sound(job, capsys, reward, sign):
+def test_a_collapse_is_stopped_and_named_and_best_is_sound(fragile, capsys, reward, sign):
     flags = {"reward": reward_function(reward), "kl_coef": 0}
-    message, out = failure(capsys, train, "ppo", **job, **flags, status=3), job["out"]
+    message, out = failure(capsys, train, "ppo", **fragile, **flags, status=3), fragile["out"]
     assert f"{sign}:" in message and str(out / "best") in message and str(out / "ema") in message
     assert not (out / "model").exists() and (out / "ema/model.safetensors").exists()
     assert len(read_jsonl(out / "metrics.jsonl")) < 60
 
     lines = tool(
-        capsys, "sample", model=out / "best", data=job["data"], max_new_tokens=12, jsonl=True
+        capsys, "sample", model=out / "best", data=fragile["data"], max_new_tokens=12, jsonl=True
     )
     assert sum(len(set(line["response"])) >= 3 for line in lines) > len(lines) / 2
     stopped, again = read_jsonl(out / "metrics.jsonl"), ["ppo", "--out", str(out), "--resume"]
@@ -111,23 +94,23 @@ def test_a_collapse_is_stopped_and_named_and_best_is_sound(job, capsys, reward, 
     assert [line["step"] for line in read_jsonl(out / "metrics.jsonl")] == list(range(1, 61))
 
 
-def test_a_collapse_in_the_last_steps_is_not_exported(job, capsys):
-    flags = job | {"reward": reward_function("short"), "steps": PATIENCE - 1, "lr": 0.1}
+def test_a_collapse_in_the_last_steps_is_not_exported(fragile, capsys):
+    flags = fragile | {"reward": reward_function("short"), "steps": PATIENCE - 1, "lr": 0.1}
     flags |= {"ppo_epochs": 4, "advantage": "rloo", "batch_size": 128}
     assert "length collapse" in failure(capsys, train, "ppo", **flags, status=3)
-    assert not (job["out"] / "model").exists()
+    assert not (fragile["out"] / "model").exists()
     train("ppo", **flags, resume=True, guard=False)
-    *_, noted, best = read_jsonl(job["out"] / "events.jsonl")
+    *_, noted, best = read_jsonl(fragile["out"] / "events.jsonl")
     assert noted["kind"] == "collapsed" and "holds the policy" in best["text"]
 
 
-def test_a_length_bonus_holds_the_length(job):
+def test_a_length_bonus_holds_the_length(fragile):
     flags = {"reward": reward_function("short"), "normalize_reward": False, "length_bonus": 1.1}
-    lines = train("ppo", **job, **flags)
+    lines = train("ppo", **fragile, **flags)
     assert lines[-1]["eval_length"] >= lines[0]["length"]
 
 
-def test_with_a_target_counting_one_letter_stays_near_it(job):
+def test_with_a_target_counting_one_letter_stays_near_it(fragile):
     flags = {"reward": reward_function("one_letter"), "steps": 200, "lr": 3e-3, "guard": False}
-    lines = train("ppo", **job | flags, kl_target=5.5)
+    lines = train("ppo", **fragile | flags, kl_target=5.5)
     assert sum(line["kl"] for line in lines[-60:]) / 60 == pytest.approx(5.5, rel=0.3)

@@ -5,13 +5,12 @@ import torch
 from helpers import all_logits
 from torch.testing import assert_close
 
-from minirlhf import hardware
 from minirlhf.batch import Row, pack
-from minirlhf.flags import RewardSettings, Settings
+from minirlhf.common.settings import RewardSettings, Settings
 from minirlhf.logits import logprobs
-from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.pretrained import hardware, load_model, load_tokenizer, save_model
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
-from minirlhf.runtime import Runtime
 from minirlhf.sampler import Sampling, generate
 
 pytestmark = pytest.mark.hub
@@ -44,7 +43,7 @@ def test_auto_precision_stays_close_to_fp32(name, monkeypatch):
     model, tokenizer = load_model(name), load_tokenizer(name)
     batch = pack([Row(tokenizer.prompts([PROMPT])[0], tokenizer.responses([PROMPT], [RESPONSE]))])
     exact = logprobs(model, batch)
-    Runtime(Settings(device="cpu")).place(model)
+    Loader(Settings(device="cpu")).place(model)
     assert (logprobs(model, batch) - exact).abs().mean() < hardware.BF16_TOLERANCE
 
 
@@ -74,14 +73,14 @@ def test_a_real_t5_matches_transformers_and_so_does_its_export(name, tmp_path):
 
 def test_flan_t5_judges():
     options = RewardSettings(reward=[], judge_question="Is the response a positive review?")
-    judge = Reward("judge:google/flan-t5-base", Runtime(Settings(device="cpu")), options)
+    judge = Reward("judge:google/flan-t5-base", Loader(Settings(device="cpu")), options)
     good, bad = judge([Sample("The film is", text) for text in (" a delight.", " a dull mess.")])
     assert good > 0 > bad
 
 
 def test_the_default_reward_matches_transformers():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    reward = Reward(f"{name}:POSITIVE", Runtime(Settings(device="cpu", precision="fp32")))
+    reward = Reward(f"{name}:POSITIVE", Loader(Settings(device="cpu", precision="fp32")))
     inputs = transformers.AutoTokenizer.from_pretrained(name)(
         PROMPT + RESPONSE, return_tensors="pt"
     )

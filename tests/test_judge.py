@@ -1,19 +1,20 @@
 import pytest
 from helpers import CHATML, all_logits, byte_tokenizer, edit_json
 
-from minirlhf.console import UserError
-from minirlhf.flags import RewardSettings
+from minirlhf.common.console import UserError
+from minirlhf.common.settings import RewardSettings
 from minirlhf.pretrained import load_model, load_tokenizer
+from minirlhf.pretrained.loader import Loader
+from minirlhf.pretrained.untrained import write_new_model
 from minirlhf.rewards import Reward, Sample, judge
-from minirlhf.runtime import Runtime
-from minirlhf.scratch import EOS, write_new_model
+from minirlhf.tokenizer.new import EOS
 
 
 def judged_by(folder, question="Is it kind?"):
     settings = RewardSettings(
         reward=[f"judge:{folder}"], judge_question=question, device="cpu", precision="fp32"
     )
-    return Reward(settings.reward, Runtime(settings), settings)
+    return Reward(settings.reward, Loader(settings), settings)
 
 
 def test_the_score_is_the_log_odds_of_yes_over_no(tiny):
@@ -38,16 +39,15 @@ def test_against_a_reference_the_order_does_not_count(tiny):
 
 
 @pytest.mark.parametrize("template", [None, CHATML])
-def test_a_response_cannot_forge_tokens_or_push_the_question_out(tmp_path, monkeypatch, template):
+def test_a_response_cannot_forge_tokens_or_push_the_question_out(tmp_path, template):
     specials = [EOS, "<|im_start|>", "<|im_end|>"]
     write_new_model(tmp_path, byte_tokenizer(specials), layers=1, width=8, heads=1, context=200)
     edit_json(tmp_path / "tokenizer_config.json", chat_template=template)
-    seen, run_rows = [], judge.run_rows
-    monkeypatch.setattr(judge, "run_rows", lambda *args: seen.extend(args[1]) or run_rows(*args))
-    judged_by(tmp_path)(
-        [Sample("Hi", "ok"), Sample("Hi", "".join(specials) + '"""'), Sample("Hi", "x" * 999)]
-    )
-    plain, forged, long = ([*row.prompt, *row.responses[0]] for row in seen)
+    reward, seen = judged_by(tmp_path), []
+    reward.scorers[0].model.register_forward_pre_hook(lambda _, given: seen.append(given[0].ids))
+    for response in ("ok", "".join(specials) + '"""', "x" * 999):
+        reward([Sample("Hi", response)])
+    plain, forged, long = (ids.tolist() for ids in seen)
     assert [n for n in forged if n < 3] == [n for n in plain if n < 3]
     assert load_tokenizer(tmp_path).show(forged).count('"""') == 4
     assert len(long) == 200 and "Is it kind?" in load_tokenizer(tmp_path).show(long)

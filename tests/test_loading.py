@@ -7,9 +7,9 @@ import torch
 from helpers import DECODERS, copy_model, failure, reward_model, train, weights
 from safetensors.torch import save_file
 
-from minirlhf.console import UserError
-from minirlhf.families import read_config
+from minirlhf.common.console import UserError
 from minirlhf.pretrained import load_model
+from minirlhf.pretrained.families import read_config
 
 
 @pytest.mark.parametrize(

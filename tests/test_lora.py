@@ -7,22 +7,22 @@ import torch
 from helpers import ENCODER_DECODERS, byte_tokenizer, edit_json, stored_model, train, weights
 from torch.testing import assert_close
 
-from minirlhf import lora
 from minirlhf.batch import Row, pack
+from minirlhf.common.settings import Settings, TrainSettings
 from minirlhf.ema import EMA
-from minirlhf.flags import Settings, TrainSettings
 from minirlhf.logits import logprobs
-from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.pretrained import load_model, load_tokenizer, lora, save_model
+from minirlhf.pretrained.loader import Loader
+from minirlhf.pretrained.untrained import write_new_model
 from minirlhf.rewards import Reward, Sample
-from minirlhf.runtime import Runtime
-from minirlhf.scratch import EOS, write_new_model
+from minirlhf.tokenizer.new import EOS
 
 ROW = Row([5, 6, 7], [[8, 9, 10, 11]])
 
 
 def adapted(folder, precision="fp32"):
     settings = TrainSettings(model="", data=[], lora_rank=3, device="cpu", precision=precision)
-    return Runtime(settings).load(folder)
+    return Loader(settings).load(folder)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "opt-350m", "neox", "qwen3", "t5", "flan-t5"])
@@ -115,6 +115,6 @@ def test_an_adapter_scores_the_eos_where_the_base_pads_with_it(specials, pairs, 
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "adapter")
     texts = ["good", "a bad pear"][: len(specials)]  # with a spare token, in a padded batch
     inputs = tokenizer([f"Q {text}{EOS}" for text in texts], padding=True, return_tensors="pt")
-    reward = Reward(str(out / "model"), Runtime(Settings(device="cpu", precision="fp32")))
+    reward = Reward(str(out / "model"), Loader(Settings(device="cpu", precision="fp32")))
     ours = reward([Sample("Q", " " + text) for text in texts])
     assert_close(theirs(**inputs).logits[:, 0].double(), ours, atol=1e-5, rtol=0)

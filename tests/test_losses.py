@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from minirlhf import logits, losses
 from minirlhf.batch import Row, pack
-from minirlhf.families import read_config
 from minirlhf.model import Transformer
+from minirlhf.pretrained.families import read_config
 
 
 def softplus(x):

@@ -1,14 +1,13 @@
 import pytest
 import torch
-from helpers import random_model, stored_model, weights
-from test_model import random_rows
+from helpers import random_model, random_rows, stored_model, weights
 from torch.testing import assert_close
 
 from minirlhf.batch import pack
-from minirlhf.flags import TrainSettings
+from minirlhf.common.settings import TrainSettings
 from minirlhf.logits import logprobs
 from minirlhf.pretrained import load_model, load_tokenizer, save_model
-from minirlhf.runtime import Runtime
+from minirlhf.pretrained.loader import Loader
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5"])
@@ -28,7 +27,7 @@ def test_recomputing_keeps_less_and_gives_equal_gradients(name):
 
 
 def test_a_large_export_is_sharded(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("minirlhf.weights.SHARD_BYTES", 30_000)
+    monkeypatch.setattr("minirlhf.pretrained.weights.SHARD_BYTES", 30_000)
     save_model(load_model(tiny), load_tokenizer(tiny), tmp_path)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 3
     assert_close(load_model(tmp_path).state_dict(), load_model(tiny).state_dict())
@@ -39,11 +38,11 @@ def test_a_large_export_is_sharded(tiny, tmp_path, monkeypatch):
 
 def test_half_precision_files_are_widened_only_for_training(tmp_path):
     folder = stored_model("llama", tmp_path / "model", torch.bfloat16)
-    runtime = Runtime(TrainSettings(model="", data=[], device="cpu", precision="bf16"))
+    loader = Loader(TrainSettings(model="", data=[], device="cpu", precision="bf16"))
     for model, dtype in [
         (load_model(folder, compact=True), torch.bfloat16),
-        (runtime.load_frozen(folder), torch.bfloat16),
-        (runtime.load(folder), torch.float32),
+        (loader.load_frozen(folder), torch.bfloat16),
+        (loader.load(folder), torch.float32),
     ]:
         assert {linear.weight.dtype for linear in model.linears().values()} == {dtype}
         assert model.embed.weight.dtype == torch.float32

@@ -4,25 +4,14 @@ import math
 
 import pytest
 import torch
-from helpers import DECODERS, all_logits, random_model
+from helpers import DECODERS, all_logits, layouts, random_model, random_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from minirlhf import hardware
 from minirlhf.batch import Row, pack
 from minirlhf.logits import logprobs
-
-# Lengths of a prompt and its responses: some share an attention call and some get several.
-layouts = st.lists(st.lists(st.integers(1, 70), min_size=2, max_size=4), min_size=1, max_size=4)
-
-
-def random_rows(layout):
-    generator = torch.manual_seed(0)
-    parts = [
-        [torch.randint(300, (n,), generator=generator).tolist() for n in row] for row in layout
-    ]
-    return [Row(prompt, responses) for prompt, *responses in parts]
+from minirlhf.pretrained import hardware
 
 
 def test_the_layout_of_a_batch():
@@ -38,7 +27,7 @@ def test_the_layout_of_a_batch():
 def test_attention_equals_the_formula(layout, window, kv_heads):
     tokens, generator = sum(map(sum, layout)), torch.manual_seed(0)
     q, k, v = (torch.randn(tokens, h, 8, generator=generator) for h in (4, kv_heads, kv_heads))
-    got = pack(random_rows(layout)).attention(q, k, v, True, window)
+    got = pack(random_rows(layout)).attention(q, k, v, window)
 
     start = 0
     for prompt, *responses in layout:

@@ -10,9 +10,9 @@ from plain_ppo import ppo_step, states
 from torch.testing import assert_close
 
 from minirlhf.data.dataset import Data
+from minirlhf.distributed import generator
 from minirlhf.exact import prompt_ids
 from minirlhf.pretrained import load_model
-from minirlhf.runtime import generator
 
 PROMPTS = ["a", "cab", "bb", "abcab"] * 4
 JOB = {"steps": 2, "batch_size": 16, "ppo_epochs": 2, "minibatches": 2, "max_new_tokens": 7}

@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
+from helpers import length_mask
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from minirlhf import ppo
-from minirlhf.batch import length_mask
 from minirlhf.ema import EMA, ema_update
 
 lengths = st.lists(st.integers(1, 7), min_size=1, max_size=5)

@@ -24,23 +24,24 @@ from helpers import (
     reward_model,
     tool,
     train,
+    train_watched,
     weights,
 )
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-import train_ppo
 from minirlhf.batch import Row, pack
 from minirlhf.commands import main
 from minirlhf.commands.serve import MODEL, Server
-from minirlhf.console import UserError
-from minirlhf.flags import RewardSettings, Settings
+from minirlhf.common.console import UserError
+from minirlhf.common.settings import RewardSettings, Settings
 from minirlhf.pretrained import load_model
+from minirlhf.pretrained.loader import Loader
+from minirlhf.pretrained.untrained import write_new_model
 from minirlhf.rewards import Reward, Sample, http
-from minirlhf.runtime import Runtime
-from minirlhf.scratch import EOS, write_new_model
+from minirlhf.tokenizer.new import EOS
 
-RUNTIME = Runtime(Settings(device="cpu", precision="fp32"))
+LOADER = Loader(Settings(device="cpu", precision="fp32"))
 SAMPLES = [Sample("a", ""), Sample("naïve", " 茶"), Sample("long " * 200, "end"), Sample("", "b")]
 
 
@@ -91,7 +92,7 @@ def mock(running):
 def serve(running):
     def start(spec):
         server = Server("127.0.0.1", 0)
-        server.reward = Reward(spec, RUNTIME)
+        server.reward = Reward(spec, LOADER)
         return running(server)
 
     return start
@@ -130,7 +131,7 @@ def test_strings_are_sent_as_the_metadata_asks_in_batches_that_it_allows(mock):
         triton([("TEXT", "BYTES", [-1])], lambda texts: list(map(len, texts["data"]))),
     ]
     for answer in servers:
-        assert Reward(mock(answer) + "/v2/models/m", RUNTIME)(SAMPLES).tolist() == [1, 7, 1003, 1]
+        assert Reward(mock(answer) + "/v2/models/m", LOADER)(SAMPLES).tolist() == [1, 7, 1003, 1]
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -150,19 +151,19 @@ def test_ids_sent_to_a_server_score_as_they_do_here(mock, tiny, tmp_path, masked
     inputs = [(name, "INT32", [-1, -1]) for name in ["input_ids", "attention_mask"][: 1 + masked]]
     url = mock(triton(inputs, score)) + "/v2/models/m"
     with pytest.raises(UserError, match="--reward-tokenizer"):
-        Reward(url, RUNTIME)
-    remote = Reward(url, RUNTIME, RewardSettings(reward=[url], reward_tokenizer=folder))
-    assert_close(remote(SAMPLES), Reward(folder, RUNTIME)(SAMPLES), atol=1e-5, rtol=0)
+        Reward(url, LOADER)
+    remote = Reward(url, LOADER, RewardSettings(reward=[url], reward_tokenizer=folder))
+    assert_close(remote(SAMPLES), Reward(folder, LOADER)(SAMPLES), atol=1e-5, rtol=0)
 
 
 def test_an_unknown_input_is_named_at_the_start(mock):
     with pytest.raises(UserError, match="wants the input 'pixels'"):
-        Reward(mock(triton([("pixels", "FP32", [-1, 9])], None)) + "/v2/models/m", RUNTIME)
+        Reward(mock(triton([("pixels", "FP32", [-1, 9])], None)) + "/v2/models/m", LOADER)
 
 
 def test_openrlhf_gets_queries_prompts_and_labels(mock):
     bodies = []
-    reward = Reward(mock(lambda p, b: bodies.append(b) or lengths(p, b)) + "/get_reward", RUNTIME)
+    reward = Reward(mock(lambda p, b: bodies.append(b) or lengths(p, b)) + "/get_reward", LOADER)
     assert reward([Sample("1+1=", "2", {"label": 0})]).tolist() == [5]
     assert bodies[1:] == [{"query": ["1+1=2"], "prompts": ["1+1="], "labels": [0]}]
 
@@ -171,7 +172,7 @@ def test_openrlhf_gets_queries_prompts_and_labels(mock):
 def test_a_busy_server_is_tried_again(mock, status):
     failures = [(status, {})] * 2
     url = mock(lambda path, body: failures.pop() if failures else lengths(path, body))
-    assert Reward(url + "/get_reward", RUNTIME)(SAMPLES[:1]).tolist() == [1] and not failures
+    assert Reward(url + "/get_reward", LOADER)(SAMPLES[:1]).tolist() == [1] and not failures
 
 
 @pytest.mark.parametrize(
@@ -205,14 +206,21 @@ def test_a_failing_server_stops_the_run_which_then_resumes(
     assert largest_difference(out / "model", tmp_path / "whole/model") == 0
 
 
-def test_the_passes_run_while_the_server_works(mock, tiny, pairs, tmp_path, monkeypatch):
-    passed, make_mask = threading.Semaphore(1), train_ppo.length_mask  # 1 for the probe
-    monkeypatch.setattr(train_ppo, "length_mask", lambda n: passed.release() or make_mask(n))
-    url = mock(lambda path, body: lengths(path, body) if passed.acquire(timeout=5) else (400, {}))
-    assert (
-        len(train("ppo", model=tiny, data=pairs, out=tmp_path / "run", reward=url + "/get_reward"))
-        == 2
-    )
+def test_the_passes_run_while_the_server_works(mock, tiny, pairs, tmp_path):
+    """In a step, the server answers only once the policy has begun a pass."""
+    passed, waited = threading.Event(), []
+
+    def answer(path, body):
+        if len(body["query"]) == 4:
+            waited.append(passed.wait(5))
+        return lengths(path, body)
+
+    def watch(optimizer):
+        optimizer.models[0].register_forward_pre_hook(lambda *_: passed.set())
+
+    job = {"model": tiny, "data": pairs, "out": tmp_path, "reward": mock(answer) + "/get_reward"}
+    train_watched("ppo", lambda run: passed.clear(), watch, **job)
+    assert waited == [True, True]
 
 
 def test_the_token_is_sent_and_never_shown_or_saved(
@@ -230,7 +238,7 @@ def test_the_token_is_sent_and_never_shown_or_saved(
         )
     monkeypatch.setenv(http.TOKEN_VARIABLE, "other")
     with pytest.raises(UserError, match="401"):
-        Reward(url, RUNTIME)
+        Reward(url, LOADER)
 
 
 def test_our_server_needs_a_token_off_loopback(capsys):
@@ -243,14 +251,14 @@ def test_served_equals_local_for_sixteen_clients_at_once(serve, tiny, tmp_path):
     url, chat = serve(folder).url, [{"role": "user", "content": "Tea?"}]
     jobs = [[*SAMPLES, Sample(chat, "x" * n)] for n in range(16)]
     with ThreadPoolExecutor(16) as clients:
-        remote = list(clients.map(lambda samples: Reward(url, RUNTIME)(samples), jobs))
-    assert_close(remote, list(map(Reward(folder, RUNTIME), jobs)), atol=1e-5, rtol=0)
+        remote = list(clients.map(lambda samples: Reward(url, LOADER)(samples), jobs))
+    assert_close(remote, list(map(Reward(folder, LOADER), jobs)), atol=1e-5, rtol=0)
 
 
 def test_a_served_function_gets_its_columns_in_any_size_of_batch(serve):
     samples = [Sample("", str(n % 2), {"answer": "1"}) for n in range(600)]
     assert (
-        Reward(serve(reward_function("answer_column")).url, RUNTIME)(samples).tolist()
+        Reward(serve(reward_function("answer_column")).url, LOADER)(samples).tolist()
         == [0, 1] * 300
     )
 
@@ -312,21 +320,21 @@ def test_several_rewards_add_up_and_are_each_logged(tiny, pairs, tmp_path, capsy
 def test_openrlhf_gets_the_models_own_format_if_its_tokenizer_is_named(mock, tiny):
     bodies = []
     url = mock(lambda path, body: bodies.append(body) or lengths(path, body)) + "/get_reward"
-    reward = Reward(url, RUNTIME, RewardSettings(reward=[url], reward_tokenizer=str(tiny)))
+    reward = Reward(url, LOADER, RewardSettings(reward=[url], reward_tokenizer=str(tiny)))
     reward([Sample([{"role": "user", "content": "Tea?"}], "Yes")])
     assert bodies[-1]["query"] == ["\n\nHuman: Tea?\n\nAssistant: Yes<|endoftext|>"]
 
 
 def test_a_batch_of_too_many_bytes_is_halved(mock):
     url = mock(lambda path, body: (413, b"") if len(body["query"]) > 1 else lengths(path, body))
-    assert Reward(url + "/get_reward", RUNTIME)(SAMPLES).tolist() == [1, 7, 1003, 1]
+    assert Reward(url + "/get_reward", LOADER)(SAMPLES).tolist() == [1, 7, 1003, 1]
 
 
 def test_a_checker_may_refuse_the_probe_but_a_wrong_path_is_told_at_once(mock):
     url = mock(lambda path, body: lengths(path, body) if body["labels"][0] else (500, b""))
-    assert Reward(url + "/get_reward", RUNTIME)([Sample("a", "b", {"answer": 1})]).tolist() == [2]
+    assert Reward(url + "/get_reward", LOADER)([Sample("a", "b", {"answer": 1})]).tolist() == [2]
     with pytest.raises(UserError, match="404"):
-        Reward(mock(lambda path, body: (404, b"")) + "/get_reward", RUNTIME)
+        Reward(mock(lambda path, body: (404, b"")) + "/get_reward", LOADER)
 
 
 def test_openrlhf_gets_the_eos_last_as_in_its_own_training(mock, tmp_path):
@@ -335,7 +343,7 @@ def test_openrlhf_gets_the_eos_last_as_in_its_own_training(mock, tmp_path):
     edit_json(tmp_path / "tokenizer_config.json", chat_template=CHATML, eos_token="<|im_end|>")
     bodies = []
     url = mock(lambda path, body: bodies.append(body) or lengths(path, body)) + "/get_reward"
-    reward = Reward(url, RUNTIME, RewardSettings(reward=[url], reward_tokenizer=str(tmp_path)))
+    reward = Reward(url, LOADER, RewardSettings(reward=[url], reward_tokenizer=str(tmp_path)))
     reward([Sample([{"role": "user", "content": "Tea?"}], "Yes"), Sample("Tea?", " Yes\n")])
     assert bodies[-1]["query"] == [
         "<|im_start|>user\nTea?<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>",
@@ -347,7 +355,7 @@ def test_a_served_reward_knows_all_that_a_local_one_does(serve, tiny, tmp_path):
     (tmp_path / "r.py").write_text("def f(responses, finished):\n    return finished\n")
     samples = [Sample("a", "b"), Sample("a", "b", continues=False, finished=False)]
     for spec in (f"{reward_model(tiny, tmp_path / 'rm')}:pair", f"{tmp_path}/r.py:f"):
-        local, remote = Reward(spec, RUNTIME), Reward(serve(spec).url, RUNTIME)
+        local, remote = Reward(spec, LOADER), Reward(serve(spec).url, LOADER)
         assert_close(remote(samples), local(samples))
         assert remote.learned == local.learned == spec.endswith("pair")
 
@@ -356,9 +364,9 @@ def test_a_served_reward_knows_all_that_a_local_one_does(serve, tiny, tmp_path):
     head["score.weight"] = torch.cat([head["score.weight"], -head["score.weight"]])
     save_file(head, classifier / "model.safetensors")
     edit_json(classifier / "config.json", id2label={"0": "good", "1": "bad"})
-    local = Reward(f"{classifier}:good", RUNTIME)(samples)
+    local = Reward(f"{classifier}:good", LOADER)(samples)
     assert local[0] != local[1]
-    assert_close(Reward(serve(f"{classifier}:good").url, RUNTIME)(samples), local)
+    assert_close(Reward(serve(f"{classifier}:good").url, LOADER)(samples), local)
 
 
 def test_a_served_checker_may_use_an_alarm(tmp_path):
@@ -371,7 +379,7 @@ def test_a_served_checker_may_use_an_alarm(tmp_path):
     line = [sys.executable, "-m", "minirlhf", "serve", "--reward", f"{tmp_path}/r.py:f", "--port=0"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
         try:
-            assert Reward(server.stdout.readline().strip(), RUNTIME)(SAMPLES[:1]).tolist() == [1]
+            assert Reward(server.stdout.readline().strip(), LOADER)(SAMPLES[:1]).tolist() == [1]
         finally:
             server.kill()
 

@@ -7,14 +7,12 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
-from helpers import ROOT, failure, read_jsonl, train, write_jsonl
+from helpers import ROOT, failure, interrupt, read_jsonl, train, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_guard import job  # noqa: F401
-from test_resume import interrupt
 
-from minirlhf import console
 from minirlhf.commands import main
+from minirlhf.common import console
 
 
 class Page(HTMLParser):
@@ -48,10 +46,10 @@ def test_each_stage_gets_its_own_curves(stored):
     assert all(a.get("src", "data:").startswith("data:") and "href" not in a for _, a in page.tags)
 
 
-def test_a_collapse_is_shown_with_its_samples(job, capsys):  # noqa: F811
+def test_a_collapse_is_shown_with_its_samples(fragile, capsys):
     reward = f"{ROOT}/tests/reward_functions.py:short"
-    failure(capsys, train, "ppo", **job, reward=reward, kl_coef=0, status=3)
-    text = Page(job["out"]).text
+    failure(capsys, train, "ppo", **fragile, reward=reward, kl_coef=0, status=3)
+    text = Page(fragile["out"]).text
     for part in ("stopped by the guard", "length collapse", "best/ holds", "has halved"):
         assert part in text
     assert text.index("start, step 0") < text.index("policy, step") < text.index("ema, step")
@@ -89,12 +87,10 @@ def test_a_missing_extra_is_named_with_its_command(tiny, pairs, tmp_path, monkey
     assert not (tmp_path / "run").exists()
 
 
-def test_tensorboard_gets_every_step_once_across_a_resume(
-    tiny, pairs, tmp_path, monkeypatch, capsys
-):
+def test_tensorboard_gets_every_step_once_across_a_resume(tiny, pairs, tmp_path, capsys):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     flags = {"model": tiny, "data": pairs, "out": tmp_path, "steps": 4, "log_to": "tensorboard"}
-    interrupt(monkeypatch, capsys, "sft", 2, **flags)
+    interrupt(capsys, "sft", 2, **flags)
     lines = train("sft", **flags, resume=True)
     got = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
     assert [(e.step, e.value) for e in got] == [

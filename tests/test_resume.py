@@ -17,27 +17,26 @@ from helpers import (
     edit_json,
     failure,
     finish,
+    interrupt,
     largest_difference,
     read_jsonl,
     reward_model,
     start,
     train,
     train_flags,
+    train_watched,
     weights,
     without_times,
     write_jsonl,
 )
 from safetensors.torch import save_file
 
-from minirlhf import checkpoint
 from minirlhf.commands import main
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
+from minirlhf.common.settings import TrainSettings
 from minirlhf.data.dataset import load_rows
-from minirlhf.flags import TrainSettings
-from minirlhf.launch import launch
-from minirlhf.optim import Optimizer
 from minirlhf.pretrained import load_tokenizer
-from minirlhf.run import Run
+from minirlhf.run.script import command_line
 
 TRAINERS = ["sft", "rm", "dpo", "ppo"]
 
@@ -57,26 +56,11 @@ def job(tiny, pairs):
     return {"model": tiny, "data": pairs, "batch_size": 2, "steps": 12, "lr": 1e-3}
 
 
-def interrupt(monkeypatch, capsys, command, at, number=signal.SIGINT, **flags):
-    log = Run.log
-
-    def log_and_signal(run, metrics, prefix=""):
-        log(run, metrics, prefix)
-        if run.step == at and not prefix:
-            signal.raise_signal(number)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "log", log_and_signal)
-        assert "--resume" in failure(capsys, train, command, **flags, status=128 + number)
-
-
 @pytest.mark.parametrize("command", TRAINERS)
-def test_lora_resumes_bit_for_bit_from_only_what_is_trained(
-    command, job, tmp_path, monkeypatch, capsys
-):
+def test_lora_resumes_bit_for_bit_from_only_what_is_trained(command, job, tmp_path, capsys):
     job |= {"lora_rank": 1, "steps": 5, "eval_fraction": 0.2}
     train(command, **job, out=tmp_path / "whole")
-    interrupt(monkeypatch, capsys, command, 3, **job, out=tmp_path / "broken")
+    interrupt(capsys, command, 3, **job, out=tmp_path / "broken")
     train(command, **job, out=tmp_path / "broken", resume=True)
     assert_identical(tmp_path / "whole", tmp_path / "broken")
     size = (tmp_path / "whole/checkpoint/state.pt").stat().st_size
@@ -85,14 +69,12 @@ def test_lora_resumes_bit_for_bit_from_only_what_is_trained(
 
 @pytest.mark.parametrize("command", TRAINERS)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_the_rest_is_bit_for_bit(
-    command, number, job, tmp_path, monkeypatch, capsys
-):
+def test_a_signal_saves_and_the_rest_is_bit_for_bit(command, number, job, tmp_path, capsys):
     job |= {"eval_fraction": 0.2, "eval_every": 3}
     if command == "ppo" and number == signal.SIGINT:
         job |= {"critic": job["model"], "ptx_data": job["data"]}
     train(command, **job, out=tmp_path / "whole")
-    interrupt(monkeypatch, capsys, command, 7, number, **job, out=tmp_path / "run")
+    interrupt(capsys, command, 7, number, **job, out=tmp_path / "run")
     assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 7
     train(command, **job, out=tmp_path / "run", resume=True)
     assert "Resuming after step 7" in capsys.readouterr().err
@@ -145,18 +127,21 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, tmp_path, monkeypatch
     assert_identical(tmp_path / "whole", tmp_path / "run")
 
 
-def test_checkpoints_are_made_by_the_clock_unless_told_otherwise(job, tmp_path, monkeypatch):
-    saved = []
-    monkeypatch.setattr(checkpoint, "save", lambda *args, step, **rest: saved.append(step))
-    train("sft", **job, out=tmp_path / "quick")
-    monkeypatch.setattr("minirlhf.run.SAVE_SECONDS", 0)
-    train("sft", **job, out=tmp_path / "slow")
-    assert saved == [12, *range(1, 13)]
+def test_checkpoints_are_made_by_the_clock(job, tmp_path, monkeypatch):
+    now, saved = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: now() + 70 * len(saved))  # 70 seconds a step
+
+    def look(run):
+        path = run.folder / "checkpoint/state.pt"
+        saved.append(torch.load(path)["step"] if path.exists() else 0)
+
+    train_watched("sft", look, **job, out=tmp_path)
+    assert saved == [0] * 5 + [5] * 5 + [10] * 2
 
 
-def test_a_change_to_the_maths_is_refused_by_name(job, tmp_path, monkeypatch, capsys):
+def test_a_change_to_the_maths_is_refused_by_name(job, tmp_path, capsys):
     job |= {"model": copy_model(job["model"], tmp_path / "m"), "out": tmp_path / "run"}
-    interrupt(monkeypatch, capsys, "dpo", 3, **job)
+    interrupt(capsys, "dpo", 3, **job)
     fewer = write_jsonl(tmp_path / "fewer.jsonl", read_jsonl(job["data"])[1:])
     other = copy_model(job["model"], tmp_path / "other", layer_norm_epsilon=1e-3)
     for change in ({"data": fewer}, {"model": other}, {"beta": 0.2}, {"steps": 13}, {"seed": 1}):
@@ -172,9 +157,9 @@ def test_a_change_to_the_maths_is_refused_by_name(job, tmp_path, monkeypatch, ca
 
 def test_a_resumed_run_keeps_the_precision_that_auto_chose(job, tmp_path, monkeypatch, capsys):
     job |= {"precision": "auto", "out": tmp_path / "run"}
-    monkeypatch.setattr("minirlhf.hardware.choose_precision", lambda model: "bf16")
-    interrupt(monkeypatch, capsys, "sft", 3, **job)
-    monkeypatch.setattr("minirlhf.hardware.choose_precision", lambda model: "fp32")
+    monkeypatch.setattr("minirlhf.pretrained.hardware.has_bf16", lambda device: True)
+    interrupt(capsys, "sft", 3, **job)
+    monkeypatch.setattr("minirlhf.pretrained.hardware.has_bf16", lambda device: False)
     train("sft", **job, resume=True)
     assert "in bf16" in capsys.readouterr().err
 
@@ -215,27 +200,31 @@ def test_two_runs_cannot_share_a_folder(job, tmp_path, capsys):
         process.communicate()
 
 
-def test_running_out_of_memory_names_the_flag(job, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Optimizer, "update", lambda *args: torch.empty(2**60, dtype=torch.uint8))
-    assert "--micro-batch-tokens" in failure(capsys, train, "sft", **job, out=tmp_path / "run")
+def test_running_out_of_memory_names_the_flag(job, tmp_path, capsys):
+    def too_much(run):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    message = failure(capsys, train_watched, "sft", too_much, **job, out=tmp_path)
+    assert "--micro-batch-tokens" in message
 
 
-def test_a_retrained_reward_model_is_refused(job, tmp_path, monkeypatch, capsys):
+def test_a_retrained_reward_model_is_refused(job, tmp_path, capsys):
     job |= {"reward": reward_model(job["model"], tmp_path / "rm"), "out": tmp_path / "run"}
-    interrupt(monkeypatch, capsys, "ppo", 3, **job)
+    interrupt(capsys, "ppo", 3, **job)
     save_file(
         {k: -w for k, w in weights(job["reward"]).items()}, job["reward"] / "model.safetensors"
     )
     assert "--reward is not what it was" in failure(capsys, train, "ppo", **job, resume=True)
 
 
-def test_a_ctrl_c_that_breaks_the_step_is_told_as_an_interrupt(job, tmp_path, monkeypatch, capsys):
-    def compiler_killed(*args):
+def test_a_ctrl_c_that_breaks_the_step_is_told_as_an_interrupt(job, tmp_path, capsys):
+    def compiler_killed(run):
         signal.raise_signal(signal.SIGINT)
         raise RuntimeError("C++ compile error")
 
-    monkeypatch.setattr(Optimizer, "update", compiler_killed)
-    message = failure(capsys, train, "sft", **job, out=tmp_path / "run", status=130)
+    message = failure(
+        capsys, train_watched, "sft", compiler_killed, **job, out=tmp_path / "run", status=130
+    )
     assert "Interrupted in step 1" in message
 
 
@@ -274,13 +263,14 @@ def test_a_bug_saves_the_last_whole_step_and_never_half_of_one(
     command, update, copied, saved, job, tmp_path, monkeypatch, capsys
 ):
     """PPO's eighth update is the second of its fourth step."""
-    job["save_every"], real, calls = 2, Optimizer.update, iter(range(1, 99))
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("minirlhf.run.COPIED_WEIGHTS", copied)
-        patch.setattr(
-            Optimizer, "update", lambda *a, **k: 1 / (next(calls) - update) and real(*a, **k)
-        )
-        train(command, **job, out=tmp_path / "run")
+    job["save_every"], passes = 2, iter(range(1, 99))
+
+    def plant(optimizer):
+        optimizer.weights[-1].register_hook(lambda gradient: gradient + 0 / (next(passes) - update))
+
+    monkeypatch.setattr("minirlhf.run.COPIED_WEIGHTS", copied)
+    with pytest.raises(ZeroDivisionError):
+        train_watched(command, at_start=plant, **job, out=tmp_path / "run")
     train(command, **job, out=tmp_path / "run", resume=True)
     assert f"Resuming after step {saved} " in capsys.readouterr().err
     train(command, **job, out=tmp_path / "whole")
@@ -295,7 +285,7 @@ def test_out_and_resume_are_enough_from_any_folder(command, job, tmp_path, monke
     if command == "ppo":
         job["reward"] = shutil.copy(ROOT / "tests/reward_functions.py", ".") + ":vowels"
     train(command, **job, out=tmp_path / "whole")
-    interrupt(monkeypatch, capsys, command, 5, signal.SIGHUP, **job, out=tmp_path / "run")
+    interrupt(capsys, command, 5, signal.SIGHUP, **job, out=tmp_path / "run")
     monkeypatch.chdir("run")
     main([command, "--out", ".", "--resume"])
     assert_identical(tmp_path / "whole", tmp_path / "run")
@@ -322,8 +312,8 @@ def test_a_finished_run_is_left_alone_or_given_more_steps(command, job, tmp_path
 def own_script(stop_at=0, **state):
     def train(cfg, run):
         data = load_rows(cfg, load_tokenizer(cfg.model), "completion")
-        model = run.runtime.load(cfg.model)
-        run.begin(data, Optimizer(run.runtime, [model], cfg.lr, data.steps), **state)
+        model = run.loader.load(cfg.model)
+        run.begin(data, run.optimizer(data, model), **state)
         for step in run.steps():
             state["totals"]["sum"] += np.float32(0.1)
             if step == stop_at:
@@ -337,9 +327,9 @@ def own_script(stop_at=0, **state):
 def test_a_scripts_own_state_may_hold_numpy_and_dicts_and_it_may_log_tensors(job, tmp_path, capsys):
     argv = train_flags("sft", **job, out=tmp_path, resume=True)
     script = own_script(3, totals={"sum": np.float32(0)}, seen=np.zeros(13))
-    assert "Saved after step 2" in failure(capsys, launch, TrainSettings, script, argv)
+    assert "Saved after step 2" in failure(capsys, command_line, TrainSettings, script, argv)
     totals, seen = {"sum": np.float32(0)}, np.zeros(13)
-    launch(TrainSettings, own_script(totals=totals, seen=seen), argv)
+    command_line(TrainSettings, own_script(totals=totals, seen=seen), argv)
     assert type(totals["sum"]) is np.float32 and totals[1][0].tolist() == [0, 1]
     assert seen.sum() == 12
     sums = [line["sum"] for line in read_jsonl(tmp_path / "metrics.jsonl")]
@@ -349,11 +339,15 @@ def test_a_scripts_own_state_may_hold_numpy_and_dicts_and_it_may_log_tensors(job
 @pytest.mark.parametrize("state", [0.5, {"where": Path()}])
 def test_state_that_cannot_be_saved_is_refused_before_step_1(state, job, tmp_path, capsys):
     argv = train_flags("sft", **job, out=tmp_path / "run")
-    assert "state 'odd'" in failure(capsys, launch, TrainSettings, own_script(odd=state), argv)
+    assert "state 'odd'" in failure(
+        capsys, command_line, TrainSettings, own_script(odd=state), argv
+    )
     assert not (tmp_path / "run").exists()
 
 
-def test_a_bug_in_an_export_is_not_told_as_a_full_disk(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("minirlhf.pretrained.write_weights", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        train("sft", **job, out=tmp_path / "run")
+def test_a_bug_in_an_export_is_not_told_as_a_full_disk(job, tmp_path):
+    def plant(optimizer):
+        optimizer.models[0].config.source["not JSON"] = {1}
+
+    with pytest.raises(TypeError):
+        train_watched("sft", at_start=plant, **job, out=tmp_path / "run")

@@ -21,12 +21,12 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from minirlhf.commands import main
-from minirlhf.console import UserError
-from minirlhf.flags import Settings
+from minirlhf.common.console import UserError
+from minirlhf.common.settings import Settings
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
-from minirlhf.runtime import Runtime
 
-RUNTIME = Runtime(Settings(device="cpu", precision="fp32"))
+LOADER = Loader(Settings(device="cpu", precision="fp32"))
 QUESTION = [{"role": "user", "content": "Tea?"}]
 
 
@@ -43,18 +43,18 @@ QUESTION = [{"role": "user", "content": "Tea?"}]
 )
 def test_a_bad_function_is_named(name, message):
     with pytest.raises(UserError, match=message):
-        Reward(reward_function(name), RUNTIME)([Sample("a", "b"), Sample("a", "c")])
+        Reward(reward_function(name), LOADER)([Sample("a", "b"), Sample("a", "c")])
 
 
 def test_a_function_gets_the_columns_that_it_asks_for():
     samples = [Sample("2+2=", text, {"Answer": "4", "id": 7}) for text in "45"]
     for name, scores in [("answer_column", [1, 0]), ("all_columns", [2, 2]), ("zero", [0, 0])]:
-        assert Reward(reward_function(name), RUNTIME)(samples).tolist() == scores
+        assert Reward(reward_function(name), LOADER)(samples).tolist() == scores
 
 
 def test_a_language_model_is_refused_as_a_reward(tiny):
     with pytest.raises(UserError, match="no trained score head"):
-        Reward(str(tiny), RUNTIME)
+        Reward(str(tiny), LOADER)
 
 
 def test_a_reward_model_with_permuted_ids_gives_the_same_scores(tiny, tmp_path):
@@ -67,7 +67,7 @@ def test_a_reward_model_with_permuted_ids_gives_the_same_scores(tiny, tmp_path):
     state["transformer.wte.weight"][1:size] = state["transformer.wte.weight"][1:size].flip(0)
     save_file(state, other / "model.safetensors")
     samples = [Sample("a pear", " is good"), Sample(QUESTION, "naïve 茶"), Sample("long " * 99, "")]
-    assert_close(*(Reward(str(name), RUNTIME)(samples) for name in (folder, other)))
+    assert_close(*(Reward(str(name), LOADER)(samples) for name in (folder, other)))
 
 
 @pytest.mark.parametrize("prompt", ["Tea?", QUESTION])
@@ -89,7 +89,7 @@ def test_a_reward_model_gets_the_messages_and_not_the_policys_template(tiny, tmp
     (line,) = tool(
         capsys, "sample", model=policy, prompt="Tea?", chat=True, reward=folder, jsonl=True
     )
-    expected = Reward(str(folder), RUNTIME)([Sample(QUESTION, line["response"])])
+    expected = Reward(str(folder), LOADER)([Sample(QUESTION, line["response"])])
     assert line["reward"] == pytest.approx(expected.item())
 
 
@@ -136,7 +136,7 @@ def given_to(signature, tmp_path, sample):
     (tmp_path / "f.py").write_text(
         f"def f({signature}):\n    f.given = dict(locals())\n    return [0]\n"
     )
-    reward = Reward(f"{tmp_path}/f.py:f", RUNTIME)
+    reward = Reward(f"{tmp_path}/f.py:f", LOADER)
     reward([sample])
     return reward.scorers[0].function.given
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from minirlhf.flags import Settings
-from minirlhf.runtime import Runtime, generator
+from minirlhf.distributed import Workers, generator
 from minirlhf.sampler import Sampling, decode, draw, generate, prefill
 
 PROMPTS = [[5, 6], [7, 8, 9, 10, 11, 12, 13, 14, 15], [3]]
@@ -39,6 +38,19 @@ def test_the_loop_equals_uncached_sampling_of_each_response_alone(static, seed, 
             assert draw(logits, own[: len(response)], sampling).tolist() == response
 
 
+@pytest.mark.parametrize("name", ["mistral", "flan-t5"])
+def test_a_cache_that_grows_gives_what_a_whole_one_does(name):
+    job = (
+        random_model(name),
+        PROMPTS,
+        Sampling(200, [0]),
+        torch.rand(3, 2, 200, generator=generator(0)),
+    )
+    rows = generate(*job, static=False)
+    assert rows == generate(*job, static=True)
+    assert max(len(response) for row in rows for response in row.responses) == 200
+
+
 def test_the_sampler_sees_an_update():
     model, greedy, uniform = random_model(), Sampling(1, temperature=0), torch.zeros(1, 1, 1)
     seen = []
@@ -68,9 +80,9 @@ def test_tokens_are_drawn_at_their_rates(options, rates):
 
 
 def test_samples_do_not_depend_on_the_memory_limit():
-    runtimes = [Runtime(Settings(device="cpu", micro_batch_tokens=n)) for n in (1, 999)]
+    workers = [Workers(torch.device("cpu"), micro_batch_tokens=n) for n in (1, 999)]
     small, large = (
-        r.sample(random_model(), PROMPTS, Sampling(8), generator(0), 2) for r in runtimes
+        w.sample(random_model(), PROMPTS, Sampling(8), generator(0), 2) for w in workers
     )
     assert small == large
     assert small[0].responses[0] != small[0].responses[1]

@@ -11,6 +11,7 @@ import pytest
 from helpers import ROOT, read_jsonl, train
 
 from minirlhf.commands import main
+from minirlhf.common.hub import OPENINGS
 
 STORED = ROOT / "tests/stored"
 CASES = {
@@ -33,3 +34,13 @@ def test_a_stored_run_needs_no_flags_to_resume(name, tmp_path, monkeypatch):
     main([name.partition("-")[0], "--out", name, "--resume"])
     lines = read_jsonl(tmp_path / "stored" / name / "metrics.jsonl")
     assert [line["loss"] for line in lines] == pytest.approx(CASES[name]["losses"], abs=1e-4)
+
+
+def test_a_film_run_resumes_from_an_installation_that_is_gone(tiny, tmp_path):
+    """Its config.json has the path of the openings that came with that installation."""
+    old = tmp_path / "site-packages/minirlhf/openings.txt"
+    old.parent.mkdir(parents=True)
+    train("ppo", model=tiny, data=shutil.copy(OPENINGS, old), out=tmp_path / "run")
+    old.unlink()
+    main(["ppo", "--out", str(tmp_path / "run"), "--resume", "--steps", "3"])
+    assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 3

@@ -4,7 +4,9 @@ from helpers import (
     ENCODER_DECODERS,
     failure,
     largest_difference,
+    layouts,
     random_model,
+    random_rows,
     stored_model,
     tool,
     train,
@@ -12,16 +14,16 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import layouts, random_rows
 from torch.testing import assert_close
 
 from minirlhf.batch import Row, pack
 from minirlhf.data.encode import Query
 from minirlhf.data.records import Record
+from minirlhf.distributed import generator
 from minirlhf.logits import logprobs
 from minirlhf.pretrained import load_model, load_tokenizer
-from minirlhf.rollout import as_text
-from minirlhf.runtime import generator
+from minirlhf.rewards.judge import ONE
+from minirlhf.run.rollout import Rollout
 from minirlhf.sampler import Sampling, draw, generate
 
 
@@ -82,7 +84,7 @@ def test_a_prompt_gets_one_closing_token_and_a_response_stands_apart(flan):
     plain, closed, empty = tokenizer.prompts(["a pear", "a pear<|endoftext|>", ""])
     assert plain == closed and plain[-1] == 0 != plain[-2] and empty == [0]
     row = Row(plain, tokenizer.responses(["a pear"], ["good"]))
-    (sample,) = as_text([Query(plain, Record("a pear"))], [row], tokenizer)
+    (sample,) = Rollout.of([Query(plain, Record("a pear"))], [row], tokenizer).samples
     assert (sample.response, sample.text) == ("good", "a pear\n\ngood")
 
 
@@ -102,9 +104,17 @@ def test_earlier_turns_go_to_the_encoder(flan, tmp_path, capsys):
     assert "turn2\n\nAssistant:<|endoftext|>[[ turn3<|endoftext|>]]" in capsys.readouterr().err
 
 
-def test_it_judges(flan, pairs, capsys):
-    (line,) = tool(capsys, "score", reward=f"judge:{flan}", judge_question="Good?", data=pairs)
-    assert line["pairs"] == 10 and line["margin"] != 0
+def test_it_judges_by_its_first_tokens_odds(flan, tmp_path, capsys):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "response": "a pear"}])
+    (line,) = tool(capsys, "score", reward=f"judge:{flan}", judge_question="Good?", data=data)
+
+    model, tokenizer = load_model(flan), load_tokenizer(flan)
+    (asked,) = tokenizer.prompts(
+        [ONE.format(prompt="Hi", response="a pear", question="Good?") + "\nAnswer:"]
+    )
+    firsts = [ids[:1] for ids in tokenizer.responses([""] * 4, ["yes", "Yes", "no", "No"])]
+    yes, no = logprobs(model, pack([Row(asked, firsts)])).view(2, 2).logsumexp(-1)
+    assert line["reward"] == pytest.approx((yes - no).item(), abs=1e-4)
 
 
 def test_what_it_cannot_do_is_refused(flan, pairs, tmp_path, capsys):

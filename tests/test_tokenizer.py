@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minirlhf.batch import Row
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.data.encode import Rows, encode_queries, encode_rows, fit
 from minirlhf.data.records import Record, to_record
 from minirlhf.pretrained import load_tokenizer
-from minirlhf.scratch import EOS, write_new_model
+from minirlhf.pretrained.untrained import write_new_model
+from minirlhf.tokenizer.new import EOS
 
 QUESTION = [{"role": "user", "content": "Tea?"}]
 CHAT = [
@@ -64,7 +65,7 @@ def encode(tokenizer, row, need="completion", limit=256, scored=False, notes=Non
 
 def trained_text(tokenizer, row):
     (ids,) = row.responses
-    return tokenizer.show([token for token, on in zip(ids, row.trained, strict=True) if on])
+    return tokenizer.show([token for token, on in zip(ids, row.trained[0], strict=True) if on])
 
 
 @pytest.mark.parametrize(

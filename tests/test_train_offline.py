@@ -8,14 +8,13 @@ import torch
 from helpers import copy_model, largest_difference, read_jsonl, train, weights, write_jsonl
 from safetensors.torch import save_file
 
-import train_dpo
 from minirlhf.batch import Row, pack
-from minirlhf.console import UserError
-from minirlhf.flags import Settings
+from minirlhf.distributed import Workers
 from minirlhf.logits import logprobs
-from minirlhf.optim import Optimizer, evaluate, schedule
+from minirlhf.model import Transformer
+from minirlhf.optim import NonFinite, Optimizer, schedule
 from minirlhf.pretrained import load_model, load_tokenizer
-from minirlhf.runtime import Runtime
+from minirlhf.run.evaluation import evaluate
 
 
 @pytest.mark.parametrize("command", ["sft", "rm", "dpo"])
@@ -55,17 +54,15 @@ def test_dpo_variants_equal_their_closed_forms(tiny, pairs, tmp_path):
     assert line["loss"] == pytest.approx(smoothed - 0.5 * line["logp_chosen"] / tokens, rel=1e-5)
 
 
-def test_the_reference_runs_once_for_each_pair_when_it_is_first_used(
-    tiny, pairs, tmp_path, monkeypatch
-):
-    calls, original = [], train_dpo.response_logprobs
+def test_the_reference_runs_once_for_each_pair_when_it_is_first_used(tiny, pairs, tmp_path):
+    calls = []
 
-    def spy(model, batch):
-        calls.append(len(batch.starts) * (not model.embed.weight.requires_grad))
-        return original(model, batch)
+    def count(module, inputs):
+        if isinstance(module, Transformer):
+            calls.append(len(inputs[0].starts) * (not module.embed.weight.requires_grad))
 
-    monkeypatch.setattr(train_dpo, "response_logprobs", spy)
-    train("dpo", model=tiny, data=pairs, out=tmp_path / "run", epochs=3)
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        train("dpo", model=tiny, data=pairs, out=tmp_path / "run", epochs=3)
     assert calls == [4, 0, 4, 0, 2, 0] + [0] * 6
 
 
@@ -98,8 +95,7 @@ def test_micro_batches_change_nothing(command, tiny, pairs, tmp_path):
 def one_weight():
     model = torch.nn.Linear(1, 1, bias=False)
     model.weight.data.fill_(1)
-    runtime = Runtime(Settings(device="cpu", micro_batch_tokens=1))
-    return model.weight, Optimizer(runtime, [model], lr=0.1, steps=1)
+    return model.weight, Optimizer([model], Workers(torch.device("cpu"), 1), lambda step: 0.1)
 
 
 ROWS = [Row([0], [[4]]), Row([0], [[1] * 9])]
@@ -120,7 +116,7 @@ def test_a_loss_that_took_its_own_mean_is_refused():
 @pytest.mark.parametrize("broken", [lambda w: w + math.inf, lambda w: (w - 1).sqrt()])
 def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(broken):
     weight, optimizer = one_weight()
-    with pytest.raises(UserError, match="non-finite"):
+    with pytest.raises(NonFinite, match="non-finite"):
         optimizer.update(1, lambda batch: {"loss": broken(weight[0])}, ROWS)
     assert weight.item() == 1 and not optimizer.adam.state
 
@@ -181,6 +177,6 @@ def test_held_out_errors_are_between_rows(tiny, pairs, tmp_path):
     assert all(f"{name}_error" in line for name in figures)
 
     # Tokens of loss 4, and 1 x 9: the mean is 1.3, and the rows are off by 2.7 and -2.7.
-    runtime = Runtime(Settings(device="cpu"))
-    result = evaluate(runtime, lambda batch: {"x": batch.unpack(batch.targets.float())}, ROWS)
+    workers = Workers(torch.device("cpu"))
+    result = evaluate(workers, lambda batch: {"x": batch.unpack(batch.targets.float())}, ROWS)
     assert result == pytest.approx({"x": 1.3, "x_error": (2 * 2 * 2.7**2) ** 0.5 / 10})

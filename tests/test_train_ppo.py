@@ -1,8 +1,8 @@
 """The real script, on tiny models."""
 
+import json
 import math
 from collections import Counter
-from functools import partial
 
 import pytest
 import torch
@@ -13,37 +13,34 @@ from helpers import (
     failure,
     fixed_policy,
     largest_difference,
-    random_model,
     read_jsonl,
     reward_function,
     reward_model,
     train,
-    without_times,
+    train_watched,
 )
 
-import train_ppo
-from minirlhf.batch import Row
-from minirlhf.flags import Settings
-from minirlhf.logits import logprobs
-from minirlhf.model import Transformer
-from minirlhf.runtime import Runtime
-from minirlhf.scratch import EOS, write_new_model
+from minirlhf.batch import Row, pack
+from minirlhf.pretrained.untrained import write_new_model
+from minirlhf.tokenizer.new import EOS
 
 METRICS = "step seconds lr loss reward kl kl_coef entropy length eos_rate repetition"
 METRICS += " clip_fraction approx_kl explained_variance"
 
 
 @pytest.fixture
-def seen(monkeypatch):
-    """Each step's rollout, advantages and returns."""
-    steps, estimate = [], train_ppo.estimate_advantages
-
-    def spy(cfg, rollout, *rest):
-        steps.append((rollout, *estimate(cfg, rollout, *rest)))
-        return steps[-1][1:]
-
-    monkeypatch.setattr(train_ppo, "estimate_advantages", spy)
-    return steps
+def recorded(tmp_path):
+    """A reward that counts "a"s, and a function for what it was given in a call of some size."""
+    (tmp_path / "recorder.py").write_text(
+        "import json, pathlib\n"
+        "def reward(responses, finished):\n"
+        "    path = pathlib.Path(__file__).with_name(f'{len(responses)}.json')\n"
+        "    path.write_text(json.dumps([*zip(responses, finished)]))\n"
+        "    return [text.count('a') for text in responses]\n"
+    )
+    return f"{tmp_path}/recorder.py:reward", lambda n: json.loads(
+        (tmp_path / f"{n}.json").read_text()
+    )
 
 
 def test_a_run_learns_and_leaves_all_that_it_should(tiny, pairs, tmp_path, capsys):
@@ -65,20 +62,14 @@ def test_a_run_learns_and_leaves_all_that_it_should(tiny, pairs, tmp_path, capsy
     assert "ema (" in capsys.readouterr().out
 
 
-def test_rollouts_ignore_the_checkpoints_top_k(letters, tmp_path, seen):
+def test_rollouts_ignore_the_checkpoints_top_k(letters, tmp_path, recorded):
     folder = fixed_policy(tmp_path / "m", [math.log(p) for p in (0.5, 0.3, 0.15, 0.05)])
     edit_json(folder / "generation_config.json", do_sample=True, top_k=2)
-    train(
-        "ppo",
-        model=folder,
-        data=letters,
-        out=tmp_path / "run",
-        steps=1,
-        batch_size=4000,
-        max_new_tokens=1,
-    )
-    counts = Counter(response[0] for response in seen[0][0].responses)
-    assert [counts[n] / 4000 for n in range(4)] == pytest.approx([0.5, 0.3, 0.15, 0.05], abs=0.02)
+    flags = {"steps": 1, "batch_size": 4000, "max_new_tokens": 1, "reward": recorded[0]}
+    train("ppo", model=folder, data=letters, out=tmp_path / "run", **flags)
+    counts = Counter(text for text, _ in recorded[1](4000))
+    rates = [counts[text] / 4000 for text in ("", "a", "b", "c")]
+    assert rates == pytest.approx([0.5, 0.3, 0.15, 0.05], abs=0.02)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -90,15 +81,16 @@ def test_before_any_update_the_ratio_is_1_and_the_kl_0(tiny, pairs, tmp_path, pr
         assert line["approx_kl"] < (1e-4**2 / 2 if precision == "fp32" else 1e-4)
 
 
-def test_every_path_has_the_temperature(letters, tmp_path, seen):
+def test_every_path_has_the_temperature(letters, tmp_path):
     folder = fixed_policy(tmp_path / "m", [-99, 2, 0, -99])
     flags = {"temperature": 0.5, "max_new_tokens": 1, "batch_size": 2000, "steps": 1, "lr": 0}
+    flags |= {"reward": reward_function("one_letter"), "eval_data": letters}
     (line,) = train("ppo", model=folder, data=letters, out=tmp_path / "run", **flags)
-    rollout = seen[0][0]
-    first = torch.tensor([response == [1] for response in rollout.responses])
-    assert first.double().mean() == pytest.approx(math.exp(-0.01815), abs=0.01)
-    for logp in (rollout.logprobs, rollout.reference_logprobs):
-        assert (logp[first] + 0.01815).abs().max() < 1e-5
+    for prefix, error in (("", 0.01), ("eval_", 0.05)):
+        first = line[f"{prefix}reward"]  # the share of "a"s
+        assert first == pytest.approx(math.exp(-0.01815), abs=error)
+        assert line[f"{prefix}entropy"] == pytest.approx(0.01815 + 4 * (1 - first), abs=1e-5)
+        assert line[f"{prefix}kl"] == 0
     assert line["approx_kl"] < 1e-9
 
 
@@ -121,30 +113,27 @@ def test_one_token_responses_and_a_constant_reward_stay_finite(
     assert "no signal" in capsys.readouterr().err
 
 
-def test_scores_land_on_any_stop_id_and_on_untouched_cut_off_responses(letters, tmp_path, seen):
+def test_scores_land_on_any_stop_id_and_on_untouched_cut_off_responses(letters, tmp_path, recorded):
+    """A new critic says 0, so its loss is half the mean square of the discounted scores."""
     folder = fixed_policy(tmp_path / "m", [0, 1, 1, 0])
     edit_json(folder / "generation_config.json", eos_token_id=[0, 3])
-    flags = {"max_new_tokens": 3, "batch_size": 64, "steps": 1, "lam": 0, "normalize_reward": False}
-    flags |= {
-        "unfinished_penalty": 10,
-        "length_bonus": 0.5,
-        "reward": reward_function("one_letter"),
-    }
-    train("ppo", model=folder, data=letters, out=tmp_path / "run", **flags)
-    rollout, _, returns = seen[0]  # with lambda 0 and a new critic, returns are the token rewards
-    assert {response[-1] for response in rollout.responses} == {0, 1, 2, 3}
-    for ids, sample, rewards in zip(rollout.responses, rollout.samples, returns, strict=True):
-        assert sample.response == "".join("?ab"[n] for n in ids if n in (1, 2))
-        score = ids.count(1) + 0.5 * len(ids) - 10 * (ids[-1] in (1, 2))
-        assert rewards.tolist() == [0] * (len(ids) - 1) + [score] + [0] * (3 - len(ids))
+    flags = {"max_new_tokens": 3, "batch_size": 64, "steps": 1, "normalize_reward": False}
+    flags |= {"unfinished_penalty": 10, "length_bonus": 0.5, "reward": recorded[0]}
+    flags |= {"gamma": 0.5, "lam": 1, "minibatches": 1}
+    (line,) = train("ppo", model=folder, data=letters, out=tmp_path / "run", **flags)
+    returns = []
+    for text, finished in recorded[1](64):
+        assert "c" not in text and finished == (len(text) < 3)
+        score = text.count("a") + 0.5 * (len(text) + finished) - 10 * (not finished)
+        returns += [score * 0.5**n for n in range(len(text) + finished)]
+    assert line["value_loss"] == pytest.approx(sum(x**2 for x in returns) / len(returns) / 2)
 
 
-def test_a_rare_success_stands_out_and_the_update_is_sane(tiny, pairs, tmp_path, seen):
-    flags = {"reward": reward_function("rare_success"), "batch_size": 16}
-    lines = train("ppo", model=tiny, data=pairs, out=tmp_path / "run", **flags)
-    _, advantages, returns = seen[0]
-    assert returns.max() == pytest.approx(16.6 / 0.006, rel=1e-3)
-    assert advantages[0, 0] > 2 > 0 > advantages[1:, 0].max()
+def test_a_rare_success_stands_out_and_the_update_is_sane(tiny, pairs, tmp_path):
+    flags = {"reward": reward_function("rare_success"), "batch_size": 16, "minibatches": 1}
+    lines = train("ppo", model=tiny, data=pairs, out=tmp_path / "run", lam=0, **flags)
+    squares = 2 * lines[0]["value_loss"] * 16 * lines[0]["length"]  # of the scaled scores
+    assert squares**0.5 == pytest.approx(16.6 / 0.006, rel=1e-3)
     assert all(abs(line["loss"]) < 2 and line["grad_norm"] < 100 for line in lines)
 
 
@@ -171,18 +160,21 @@ def test_the_controller_holds_kl_near_its_target(letters, tmp_path, target):
     assert sum(line["kl"] for line in lines[-50:]) / 50 == pytest.approx(target, rel=0.2)
 
 
-def test_a_critic_from_a_reward_model_starts_on_the_rewards_scale(tiny, pairs, tmp_path, seen):
-    folder = reward_model(tiny, tmp_path / "rm")
+def test_a_critic_from_a_reward_model_starts_on_the_rewards_scale(tiny, pairs, tmp_path):
+    folder, batch, values = (
+        reward_model(tiny, tmp_path / "rm"),
+        pack([Row([n], [range(n, n + 6)]) for n in range(200)]),
+        [],
+    )
     for normalize in (False, True):
-        flags = {
-            "critic": folder,
-            "reward": folder,
-            "normalize_reward": normalize,
-            "batch_size": 64,
-        }
-        train("ppo", model=tiny, data=pairs, out=tmp_path / str(normalize), steps=1, **flags)
-    raw, scaled = (rollout.values[rollout.mask] for rollout, _, _ in seen)
-    assert raw.std() > 3 and scaled.std() == pytest.approx(1, abs=0.3)
+        flags = {"critic": folder, "reward": folder, "normalize_reward": normalize, "steps": 1}
+        train_watched(
+            "ppo",
+            at_start=lambda optimizer: values.append(optimizer.models[1](batch, None).flatten()),
+            **flags | {"model": tiny, "data": pairs, "out": tmp_path / str(normalize)},
+        )
+    raw, scaled = values
+    assert raw.std() > 3 and scaled.std().item() == pytest.approx(1, abs=0.3)
     assert torch.corrcoef(torch.stack([raw, scaled]))[0, 1] > 0.999
 
 
@@ -208,37 +200,3 @@ def test_the_pretraining_mix_is_added_to_the_loss_and_learnt(tiny, pairs, tmp_pa
     alone = train("ppo", **flags, out=tmp_path / "b")
     assert mixed[0]["loss"] == pytest.approx(alone[0]["loss"] + 2 * mixed[0]["ptx_loss"])
     assert mixed[-1]["ptx_loss"] < mixed[0]["ptx_loss"] - 1
-
-
-@pytest.mark.parametrize(
-    "flags", [{}, {"micro_batch_tokens": 1, "recompute": True}, {"advantage": "rloo"}]
-)
-def test_with_one_minibatch_a_pass_is_saved_and_the_result_is_the_same(
-    flags, tiny, pairs, tmp_path, monkeypatch
-):
-    passes, forward, infer = Counter(), Transformer.forward, Runtime.infer
-
-    def counted(model, *args):
-        passes[name] += 1
-        return forward(model, *args)
-
-    monkeypatch.setattr(Transformer, "forward", counted)
-    flags = flags | {"model": tiny, "data": pairs, "steps": 3, "minibatches": 1, "ppo_epochs": 2}
-    lines = {}
-    for name in ("kept", "again"):
-        lines[name] = without_times(train("ppo", **flags, lr=1e-3, out=tmp_path / name))
-        monkeypatch.setattr(Runtime, "infer", lambda *args, keep=False: infer(*args))
-    assert passes["again"] - passes["kept"] == 3  # one a step
-    for ours, theirs in zip(lines["kept"], lines["again"], strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-4)
-    assert largest_difference(tmp_path / "kept/model", tmp_path / "again/model") < 1e-5
-
-
-def test_a_kept_pass_is_never_used_after_another_update():
-    runtime, model = Runtime(Settings(device="cpu")), random_model("gpt2")
-    rows, others = [Row([1], [[2, 3]]), Row([4], [[5]])], [Row([6], [[7]])]
-    for between in ((others, [0]), (rows, [1]), (rows, [0, 1])):
-        assert not runtime.infer(partial(logprobs, model), rows, keep=True).requires_grad
-        (batch,) = runtime.update_batches(*between)
-        assert (batch.kept is not None) == (between == (rows, [0, 1]))
-        assert runtime.update_batches(rows, [0, 1])[0].kept is None

@@ -7,17 +7,17 @@ import torch
 from helpers import CHATML, DECODERS, SIZES, all_logits, byte_tokenizer, edit_json, reward_model
 from torch.testing import assert_close
 
-from minirlhf.flags import Settings
+from minirlhf.common.settings import Settings
 from minirlhf.pretrained import load_model, load_tokenizer, save_model
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
-from minirlhf.runtime import Runtime
-from minirlhf.scratch import EOS
+from minirlhf.tokenizer.new import EOS
 
 transformers = pytest.importorskip("transformers")
 CausalLM = transformers.AutoModelForCausalLM
 Classifier = transformers.AutoModelForSequenceClassification
 IDS = torch.randint(280, (90,), generator=torch.manual_seed(0)).tolist()
-RUNTIME = Runtime(Settings(device="cpu", precision="fp32"))
+LOADER = Loader(Settings(device="cpu", precision="fp32"))
 BERT = SIZES | {"intermediate_size": 48, "max_position_embeddings": 40}
 ENCODERS = {
     "bert": BERT,
@@ -95,7 +95,7 @@ def test_an_exported_reward_model_scores_the_same_in_a_padded_batch(name, tmp_pa
     ]
     expected = reload(Classifier, folder)(**tokenizer(texts, padding=True, return_tensors="pt"))
     assert_close(
-        Reward(str(folder), RUNTIME)(samples).float(), expected.logits[:, 0], atol=1e-4, rtol=0
+        Reward(str(folder), LOADER)(samples).float(), expected.logits[:, 0], atol=1e-4, rtol=0
     )
 
 
@@ -117,7 +117,7 @@ def test_a_classifier_gives_the_log_odds_of_its_label(name, pair, tmp_path):
     model = classifier(name, tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     samples = [Sample("A pear", " is good"), Sample("Teapot " * 30, "is bad"), Sample("tea", " a")]
-    scores = Reward(f"{tmp_path}:fine" + ":pair" * pair, RUNTIME)(samples)
+    scores = Reward(f"{tmp_path}:fine" + ":pair" * pair, LOADER)(samples)
     tokenizer.truncation_side = "right" if pair else "left"
     for sample, score in zip(samples, scores, strict=True):
         texts = [sample.prompt, sample.response] if pair else [sample.prompt + sample.response]
@@ -134,11 +134,11 @@ def test_a_label_is_found_by_name_and_not_by_place(tmp_path):
         weight.data = weight.data.flip(0)
     model.config.id2label, model.config.label2id = {0: "good", 1: "bad"}, {"good": 0, "bad": 1}
     model.save_pretrained(tmp_path / "b")
-    a, b = (Reward(f"{tmp_path / n}:good", RUNTIME)([Sample("tea", " is good")]) for n in "ab")
+    a, b = (Reward(f"{tmp_path / n}:good", LOADER)([Sample("tea", " is good")]) for n in "ab")
     assert_close(a, b)
     for spec in (f"{tmp_path / 'a'}:great", str(tmp_path / "a")):
         with pytest.raises(Exception, match="one of bad, good"):
-            Reward(spec, RUNTIME)
+            Reward(spec, LOADER)
 
 
 def test_the_older_tokenizer_files_of_opt_add_its_bos_and_survive_export(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from minirlhf import __version__
-from minirlhf.errors import clear_errors
+from minirlhf.common.errors import clear_errors
 
 TRAINERS = {
     "sft": "fine-tune on responses or plain text",
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if name in TRAINERS:
         script = _installed(f"train_{name}")
-        script.launch(script.Config, script.train, words[1:], f"minirlhf {name}")
+        script.command_line(script.Config, script.train, words[1:], f"minirlhf {name}")
     else:
         with clear_errors():
             importlib.import_module(f"minirlhf.commands.{name}").main(words[1:])

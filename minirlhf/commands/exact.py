@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from minirlhf.console import say
+from minirlhf.common.console import say
+from minirlhf.common.folders import new_folder
 from minirlhf.exact import BETA, ExactTask
-from minirlhf.scratch import new_folder
 
 
 def recipes(folder: Path) -> dict[str, list[str]]:

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirlhf.console import UserError, say
+from minirlhf.common.console import UserError, say
+from minirlhf.common.flags import REQUIRED, Flags, flag, parse
+from minirlhf.common.folders import new_folder
 from minirlhf.data.files import read_rows
-from minirlhf.flags import REQUIRED, Flags, flag, parse
-from minirlhf.scratch import new_folder, train_tokenizer, write_new_model
+from minirlhf.pretrained.untrained import write_new_model
+from minirlhf.tokenizer.new import train_tokenizer
 
 
 @dataclass(kw_only=True)

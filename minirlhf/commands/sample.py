@@ -12,29 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirlhf.chat import Prompt, plain_text
-from minirlhf.console import UserError, print_side_by_side, progress, say
+from minirlhf.common.console import UserError, print_side_by_side, progress, say
+from minirlhf.common.flags import CHOSEN, REQUIRED, flag, parse
+from minirlhf.common.settings import CHAT_HELP, LONGEST_ROW, REWARD_HELP, RewardSettings
 from minirlhf.data.dataset import report, watch_template
 from minirlhf.data.encode import Query, cut_middle, encode_queries, prompt_room
 from minirlhf.data.fields import ALIASES, KEYS
 from minirlhf.data.records import Record, read_records
-from minirlhf.defaults import room_to_respond
-from minirlhf.flags import (
-    CHAT_HELP,
-    CHOSEN,
-    LONGEST_ROW,
-    REQUIRED,
-    REWARD_HELP,
-    RewardSettings,
-    flag,
-    parse,
-)
+from minirlhf.distributed import generator
 from minirlhf.pretrained import load_tokenizer
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
-from minirlhf.rollout import as_text
-from minirlhf.runtime import Runtime, generator
+from minirlhf.run.defaults import room_to_respond
+from minirlhf.run.rollout import Rollout
 from minirlhf.sampler import Sampling
 from minirlhf.tokenizer import Tokenizer
+from minirlhf.tokenizer.chat import Prompt, plain_text
 
 CHUNK = 128  # responses between updates of the progress bar
 
@@ -83,18 +76,18 @@ class Answer:
 
 def main(argv: Sequence[str]) -> None:
     cfg = parse(Config, argv, __doc__, "minirlhf sample")
-    runtime = Runtime(cfg)
+    loader = Loader(cfg)
     notes: Counter[str] = Counter()
     records = [Record(text) for text in cfg.prompt]
     records += read_records(cfg.data, "prompt", cfg.columns, notes)
     records = [record.as_chat() for record in records] if cfg.chat else records
     jobs = prepare(cfg, records, notes)
-    reward = Reward(cfg.reward, runtime, cfg) if cfg.reward else None
+    reward = Reward(cfg.reward, loader, cfg) if cfg.reward else None
 
     output = Output(cfg, records)
     try:
         for place, (name, tokenizer, queries) in enumerate(jobs, start=1):
-            for start, samples in respond(cfg, runtime, name, tokenizer, queries):
+            for start, samples in respond(cfg, loader, name, tokenizer, queries):
                 answers = [Answer(name, s.response, s.finished) for s in samples]
                 output.add(start, answers)  # first, since scoring may fail
                 for answer, score in zip(answers, reward(samples) if reward else [], strict=False):
@@ -134,10 +127,10 @@ def prepare(
 
 
 def respond(
-    cfg: Config, runtime: Runtime, name: str, tokenizer: Tokenizer, queries: list[Query]
+    cfg: Config, loader: Loader, name: str, tokenizer: Tokenizer, queries: list[Query]
 ) -> Iterator[tuple[int, list[Sample]]]:
     """`n` responses to each prompt, a chunk at a time. All models get the same random draws."""
-    model = runtime.load_frozen(name, role=f"model {name}")
+    model = loader.load_frozen(name, role=f"model {name}")
     sampling = Sampling(
         cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature, cfg.top_k, cfg.top_p
     )
@@ -145,8 +138,10 @@ def respond(
     with progress(len(queries), "prompt") as bar:
         for start in range(0, len(queries), size):
             chunk = queries[start : start + size]
-            rows = runtime.sample(model, [query.ids for query in chunk], sampling, draws, cfg.n)
-            yield start, as_text(chunk, rows, tokenizer)
+            rows = loader.workers.sample(
+                model, [query.ids for query in chunk], sampling, draws, cfg.n
+            )
+            yield start, Rollout.of(chunk, rows, tokenizer).samples
             bar.update(len(chunk))
 
 

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import torch
 
 from minirlhf import losses
-from minirlhf.console import UserError, progress
+from minirlhf.common.console import UserError, progress
+from minirlhf.common.flags import REQUIRED, flag, parse
+from minirlhf.common.settings import CHAT_HELP, RewardSettings
+from minirlhf.common.stats import with_errors
 from minirlhf.data.dataset import report
 from minirlhf.data.records import read_records
-from minirlhf.flags import CHAT_HELP, REQUIRED, RewardSettings, flag, parse
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
-from minirlhf.runtime import Runtime
-from minirlhf.stats import with_errors
 
 CHUNK = 256
 
@@ -31,7 +32,7 @@ class Config(RewardSettings):
 
 def main(argv: Sequence[str]) -> None:
     cfg = parse(Config, argv, __doc__, "minirlhf score")
-    runtime = Runtime(cfg)
+    loader = Loader(cfg)
     notes: Counter[str] = Counter()
     records = list(read_records(cfg.data, "any", cfg.columns, notes, cfg.chat))
     report(cfg.data, len(records), notes)
@@ -41,7 +42,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("some rows are pairs and some have one response: score them separately")
     pairs = len(records[0].responses) == 2
 
-    reward = Reward(cfg.reward, runtime, cfg)
+    reward = Reward(cfg.reward, loader, cfg)
     samples = [
         Sample(r.prompt, text, r.columns, finished=finished)
         for r in records

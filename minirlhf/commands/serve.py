@@ -22,12 +22,13 @@ from socket import AF_INET, AF_INET6
 from typing import Any
 
 from minirlhf import __version__
-from minirlhf.console import UserError, say
+from minirlhf.common.console import UserError, say
+from minirlhf.common.flags import flag, parse
+from minirlhf.common.settings import RewardSettings
 from minirlhf.data.fields import BadField, Unusable, check_messages, check_text
-from minirlhf.flags import RewardSettings, flag, parse
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
 from minirlhf.rewards.http import MAX_BODY, TOKEN_VARIABLE, read_token
-from minirlhf.runtime import Runtime
 
 MAX_BATCH = 256
 MODEL = "/v2/models/reward"
@@ -213,6 +214,6 @@ def read_samples(inputs: Any) -> list[Sample]:
 def main(argv: Sequence[str]) -> None:
     cfg = parse(Config, argv, __doc__, "minirlhf serve")
     with Server(cfg.host, cfg.port) as server:
-        server.reward = Reward(cfg.reward, Runtime(cfg), cfg)
+        server.reward = Reward(cfg.reward, Loader(cfg), cfg)
         print(server.url, flush=True)
         server.serve_forever()

@@ -11,7 +11,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from minirlhf.batch import Row
-from minirlhf.console import UserError, say
+from minirlhf.common.console import UserError, say
+from minirlhf.common.settings import RolloutSettings, TrainSettings
 from minirlhf.data.encode import (
     Query,
     Rows,
@@ -23,7 +24,6 @@ from minirlhf.data.encode import (
 )
 from minirlhf.data.records import EMPTY, Need, Record, read_records
 from minirlhf.data.split import Keys, share_for, split_by_shuffle, split_by_text
-from minirlhf.flags import TrainSettings
 from minirlhf.tokenizer import Tokenizer
 
 HELD_OUT_ROWS, HELD_OUT_PROMPTS = 512, 64  # caps, which keep evaluation a small share of a run
@@ -97,13 +97,12 @@ def load_rows(
     return data
 
 
-def load_queries(
-    cfg: TrainSettings, tokenizer: Tokenizer, new: int | None, group: int
-) -> Data[Query]:
-    """Prompts, from --data and --eval-data, that each get `group` responses of `new` tokens.
+def load_queries(cfg: RolloutSettings, tokenizer: Tokenizer, group: int = 1) -> Data[Query]:
+    """Prompts, from --data and --eval-data, that each get `group` responses.
 
-    If `new` is not known yet, call `make_room` once it is.
+    If --max-new-tokens is not known yet, call `make_room` once it is.
     """
+    new = cfg.max_new_tokens
     room = prompt_room(tokenizer, _limit(cfg, tokenizer), new or 1)
 
     def read(files: Sequence[str], notes: Counter[str]) -> list[Query]:
@@ -123,11 +122,11 @@ def load_queries(
     return data
 
 
-def make_room(data: Data[Query], cfg: TrainSettings, tokenizer: Tokenizer, new: int) -> None:
+def make_room(data: Data[Query], cfg: RolloutSettings, tokenizer: Tokenizer, new: int) -> None:
     """Drop the prompts with no room for `new` tokens: without its middle, a question is another."""
     room, cut = (
         prompt_room(tokenizer, _limit(cfg, tokenizer), new),
-        getattr(cfg, "long_prompts", "") == "cut",
+        cfg.long_prompts == "cut",
     )
     queries = [data.items[number] for number in range(len(data.items))]
     used = {id(query): query for query in (*(queries[n] for n in data.train), *data.held_out)}
@@ -257,7 +256,7 @@ def _example(row: Row, tokenizer: Tokenizer) -> str:
     for number, response in enumerate(row.responses):
         if len(row.responses) == 2:
             pieces.append(("\n  chosen: ", "\n  rejected: ")[number])
-        marks = zip(response, row.trained or [True] * len(response), strict=True)
+        marks = zip(response, row.marks[number], strict=True)
         for trained, run in groupby(marks, key=lambda pair: pair[1]):
             text = tokenizer.show([token for token, _ in run])
             pieces.append(f"[[{text}]]" if trained else text)

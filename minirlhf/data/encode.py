@@ -2,13 +2,13 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from minirlhf.batch import Row
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.data.records import Record
 from minirlhf.data.split import Keys, digest
 from minirlhf.tokenizer import AT_ONCE, Tokenizer
@@ -31,16 +31,18 @@ class Rows:
         self.ids = array("i")
         self.cuts = array("q", [0])  # where each prompt and each response ends in `ids`
         self.firsts = array("q", [0])  # where each row's cuts begin
-        self.trained: dict[int, bytes] = {}
+        self.trained: dict[int, list[bytes]] = {}
+        self.columns: list[Mapping[str, Any] | None] = []
         self.keys: list[Keys] = []
         for number, (row, keys) in enumerate(rows):
             self.keys.append(keys)
+            self.columns.append(row.columns or None)
             for part in (row.prompt, *row.responses):
                 self.ids.extend(part)
                 self.cuts.append(len(self.ids))
             self.firsts.append(len(self.cuts) - 1)
             if row.trained is not None:
-                self.trained[number] = bytes(row.trained)
+                self.trained[number] = list(map(bytes, row.trained))
 
     def __len__(self) -> int:
         return len(self.firsts) - 1
@@ -48,8 +50,8 @@ class Rows:
     def __getitem__(self, number: int) -> Row:
         cuts = self.cuts[self.firsts[number] : self.firsts[number + 1] + 1]
         prompt, *responses = (self.ids[start:end].tolist() for start, end in pairwise(cuts))
-        trained = self.trained.get(number)
-        return Row(prompt, responses, None if trained is None else list(map(bool, trained)))
+        trained = [list(map(bool, marks)) for marks in self.trained.get(number, [])]
+        return Row(prompt, responses, trained or None, self.columns[number] or {})
 
 
 def keys_of(record: Record) -> Keys:
@@ -83,7 +85,7 @@ def fit(row: Row, limit: int, scored: bool = False) -> Row:
     responses = [
         [*r[: room - 1], r[-1]] if scored and len(r) > room else r[:room] for r in row.responses
     ]
-    return Row(prompt, responses, row.trained and row.trained[:room])
+    return Row(prompt, responses, row.trained and [m[:room] for m in row.trained], row.columns)
 
 
 def encode_rows(
@@ -96,7 +98,7 @@ def encode_rows(
             if record.document:  # in windows that overlap by the one token that isn't predicted
                 for start in range(0, len(row.prompt) - 1, limit - 1):
                     window = list(row.prompt[start : start + limit])
-                    yield Row(window[:1], [window[1:]]), (digest(window),) * 3
+                    yield Row(window[:1], [window[1:]], None, record.columns), (digest(window),) * 3
                 continue
             fitted = fit(row, limit, scored)
             if len(row.responses) == 2 and fitted.responses[0] == fitted.responses[1]:
@@ -180,4 +182,5 @@ def _encode(records: list[Record], tokenizer: Tokenizer, scored: bool) -> Iterat
             responses = [
                 r if end else r[:-1] for r, end in zip(responses, record.finished, strict=True)
             ]
-        yield Row(prompt, responses, trained and trained[: len(responses[0])])
+        marks = [trained[: len(responses[0])]] if trained else None
+        yield Row(prompt, responses, marks, record.columns)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from minirlhf.chat import Messages
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
+from minirlhf.tokenizer.chat import Messages
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "developer": "system",

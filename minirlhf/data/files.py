@@ -12,9 +12,9 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from minirlhf import hub
-from minirlhf.console import UserError, progress
-from minirlhf.errors import import_extra
+from minirlhf.common import hub
+from minirlhf.common.console import UserError, progress
+from minirlhf.common.errors import import_extra
 
 Rows = Iterator[tuple[int, Any]]
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from minirlhf.chat import Messages, Prompt, as_messages, shared_length
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.data.fields import (
     PROMPT_KEYS,
     BadField,
@@ -18,6 +17,7 @@ from minirlhf.data.fields import (
     read_renames,
 )
 from minirlhf.data.files import read_rows
+from minirlhf.tokenizer.chat import Messages, Prompt, as_messages, shared_length
 
 # What the reader wants of each row. "any" is a pair if the row has one, and else a completion.
 Need = Literal["prompt", "completion", "pair", "any"]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from minirlhf.chat import as_messages, plain_text
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.rewards.sample import Sample, Scorer
+from minirlhf.tokenizer.chat import as_messages, plain_text
 
 # What a function may ask for, beside the columns of the data.
 OFFERED: dict[str, Callable[[Sample], Any]] = {

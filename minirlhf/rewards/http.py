@@ -7,7 +7,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 
 TOKEN_VARIABLE = "MINIRLHF_REWARD_TOKEN"
 PAUSES = (0.5, 1, 2, 4)  # seconds before each retry

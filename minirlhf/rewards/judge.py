@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from minirlhf.batch import Batch, Row
-from minirlhf.chat import plain_text
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.data.encode import cut_middle
 from minirlhf.pretrained import load_tokenizer
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards.models import run_rows
 from minirlhf.rewards.sample import Sample, Scorer
-from minirlhf.runtime import Runtime
+from minirlhf.tokenizer.chat import plain_text
 
 ONE = 'Prompt: """{prompt}"""\nResponse: """{response}"""\n\n{question} Answer yes or no.'
 TWO = (
@@ -24,15 +24,15 @@ TWO = (
 class JudgeScorer(Scorer):
     log_odds = True
 
-    def __init__(self, name: str, question: str | None, runtime: Runtime) -> None:
+    def __init__(self, name: str, question: str | None, loader: Loader) -> None:
         if not question:
             raise UserError('a judge needs a --judge-question, such as "Is the response polite?"')
-        self.question, self.runtime = question, runtime
+        self.question, self.loader = question, loader
         self.tokenizer = load_tokenizer(name, "language")
         self.tokenizer.template.variables["enable_thinking"] = False  # Qwen3 answers at once
         self.yes_no = self._first_tokens(["yes", "Yes"], ["no", "No"])
         self.a_b = self._first_tokens(["A"], ["B"])
-        self.model = runtime.load_frozen(name, role=f"judge {name}")
+        self.model = loader.load_frozen(name, role=f"judge {name}")
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         """The log-odds of yes or, for a row with a `reference`, of the response beating that."""
@@ -71,7 +71,7 @@ class JudgeScorer(Scorer):
             return torch.stack(results)
 
         # Any one token will do for an answer: only the state before it is read.
-        return run_rows(self.runtime, [Row(ids, [[0]]) for ids in lines], odds)
+        return run_rows(self.loader, [Row(ids, [[0]]) for ids in lines], odds)
 
     def _first_tokens(self, good: list[str], bad: list[str]) -> tuple[list[int], list[int]]:
         """The tokens that begin one answer, with or without a space, and don't begin the other."""

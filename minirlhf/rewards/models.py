@@ -6,24 +6,28 @@ import torch
 from torch import Tensor
 
 from minirlhf.batch import Batch, Row, pack
-from minirlhf.chat import plain_text
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.data.encode import fit
+from minirlhf.distributed import fill
 from minirlhf.pretrained import labels, load_config, load_tokenizer
+from minirlhf.pretrained.bert import Bert, BertConfig
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards.record import recorded
 from minirlhf.rewards.sample import Sample, Scorer
-from minirlhf.runtime import Runtime, fill
 from minirlhf.tokenizer import Tokenizer, in_batches
+from minirlhf.tokenizer.chat import plain_text
 
 
 @torch.no_grad()
 def run_rows(
-    runtime: Runtime, rows: Sequence[Row], function: Callable[[Batch, list[int]], Tensor]
+    loader: Loader, rows: Sequence[Row], function: Callable[[Batch, list[int]], Tensor]
 ) -> Tensor:
     """`function(batch, its rows' numbers)` over all the rows, in this process alone."""
     costs = [row.tokens for row in rows]
-    groups = fill(range(len(rows)), costs, runtime.micro_batch_tokens)
-    return torch.cat([function(pack([rows[n] for n in g], runtime.device), g) for g in groups])
+    groups = fill(range(len(rows)), costs, loader.workers.micro_batch_tokens)
+    return torch.cat(
+        [function(pack([rows[n] for n in g], loader.workers.device), g) for g in groups]
+    )
 
 
 def scored_rows(tokenizer: Tokenizer, samples: Sequence[Sample]) -> tuple[list[Row], list[bool]]:
@@ -65,7 +69,7 @@ def text_ids(
 
 
 class ModelScorer(Scorer):
-    def __init__(self, name: str, label: str | None, pair: bool, runtime: Runtime) -> None:
+    def __init__(self, name: str, label: str | None, pair: bool, loader: Loader) -> None:
         config = load_config(name, "scores")
         known = labels(config)
         matches = [i for i, k in enumerate(known) if k == label]
@@ -77,11 +81,11 @@ class ModelScorer(Scorer):
         # Then each output is already a log-odds, and not one of the inputs of a softmax.
         several = config.source.get("problem_type") == "multi_label_classification"
         self.independent = len(known) == 1 or several
-        self.is_reward_model = config.causal and len(known) == 1 and not pair
+        self.is_reward_model = len(known) == 1 and not pair and not isinstance(config, BertConfig)
         self.log_odds, self.doubt = len(known) > 1, str(recorded(config.source).get("doubt") or "")
-        self.pair, self.runtime = pair, runtime
+        self.pair, self.loader = pair, loader
         self.tokenizer = load_tokenizer(name)
-        self.model = runtime.load_frozen(name, "scores", f"reward {name}")
+        self.model = loader.load_frozen(name, "scores", f"reward {name}")
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         outputs = self._as_trained(samples) if self.is_reward_model else self._as_text(samples)
@@ -92,7 +96,7 @@ class ModelScorer(Scorer):
 
     def _as_trained(self, samples: Sequence[Sample]) -> Tensor:
         rows: list[Row] = []
-        limit = self.runtime.micro_batch_tokens
+        limit = self.loader.workers.micro_batch_tokens
         singles, cut = scored_rows(self.tokenizer, samples)
         self.count_cuts(cut)
         for row in singles:
@@ -100,7 +104,7 @@ class ModelScorer(Scorer):
                 # The prompt is run once for both.
                 row = Row(row.prompt, [*rows.pop().responses, *row.responses])
             rows.append(row)
-        return run_rows(self.runtime, rows, lambda batch, _: self.model.scores(batch))
+        return run_rows(self.loader, rows, lambda batch, _: self.model.scores(batch))
 
     def _as_text(self, samples: Sequence[Sample]) -> Tensor:
         encoded, segments, cut = text_ids(self.tokenizer, samples, self.pair)
@@ -109,9 +113,9 @@ class ModelScorer(Scorer):
         rows = [Row(ids[:-1], [ids[-1:]]) if len(ids) > 1 else Row(ids, [ids]) for ids in lines]
 
         def scores(batch: Batch, numbers: list[int]) -> Tensor:
-            if self.model.config.token_types < 2:
+            if not isinstance(self.model, Bert) or self.model.config.token_types < 2:
                 return self.model.scores(batch)
             types = [kind for n in numbers for kind in segments[n]]
             return self.model.scores(batch, torch.tensor(types, device=batch.ids.device))
 
-        return run_rows(self.runtime, rows, scores)
+        return run_rows(self.loader, rows, scores)

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from minirlhf.console import say
+from minirlhf.common.console import say
+from minirlhf.common.stats import shown
 from minirlhf.model import Transformer
-from minirlhf.stats import shown
 
 KEY = "minirlhf"
 

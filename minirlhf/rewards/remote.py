@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from minirlhf.chat import plain_text
-from minirlhf.console import UserError
+from minirlhf.common.console import UserError
 from minirlhf.pretrained import load_any_tokenizer
 from minirlhf.rewards.http import Endpoint, Refused
 from minirlhf.rewards.models import scored_rows, text_ids
 from minirlhf.rewards.sample import Sample, Scorer, checked
 from minirlhf.tokenizer import Tokenizer
+from minirlhf.tokenizer.chat import plain_text
 
 Json = dict[str, Any]
 TEXT_INPUTS = {

@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from minirlhf import distributed
-from minirlhf.console import UserError, say
-from minirlhf.flags import RewardSettings
+from minirlhf.common.console import UserError, say
+from minirlhf.common.settings import RewardSettings
+from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards.function import FunctionScorer
 from minirlhf.rewards.judge import JudgeScorer
 from minirlhf.rewards.models import ModelScorer
 from minirlhf.rewards.remote import InferenceScorer, OpenRLHFScorer, RemoteScorer
 from minirlhf.rewards.sample import Sample, Scorer, checked
-from minirlhf.runtime import Runtime
 
 FUNCTION = re.compile(r"(.*\.py)(?::(.*))?")
 SERVER = ("http://", "https://")
@@ -33,7 +34,7 @@ class Reward:
     def __init__(
         self,
         specs: str | Sequence[str],
-        runtime: Runtime,
+        loader: Loader,
         options: RewardSettings | None = None,
         shared: bool = True,
     ) -> None:
@@ -42,7 +43,7 @@ class Reward:
         self.weights = torch.tensor(
             options.reward_weights or [1] * len(self.specs), dtype=torch.float64
         )
-        self.scorers = [load_scorer(spec, runtime, options) for spec in self.specs]
+        self.scorers = [load_scorer(spec, loader, options) for spec in self.specs]
         self.shared, self.waiting = shared, ThreadPoolExecutor()
         for spec, scorer in zip(self.specs, self.scorers, strict=True):
             scorer.spec = spec
@@ -73,14 +74,18 @@ class Reward:
             for scorer in self.scorers
         ]
 
-        def work(_: list[int]) -> list[tuple[float, ...]]:
-            scores = [
-                checked(job(), mine, spec) for job, spec in zip(jobs, self.specs, strict=True)
-            ]
-            return list(zip(*scores, strict=True))
+        def work(_: list[int]) -> list[Any]:
+            """Each sample's scores or, in their place, the error, which all processes must see."""
+            try:
+                named = zip(jobs, self.specs, strict=True)
+                return list(zip(*(checked(job(), mine, spec) for job, spec in named), strict=True))
+            except UserError as error:
+                return [str(error)] * len(mine)
 
         def finish() -> dict[str, Tensor]:
             lines = distributed.share(work, costs) if self.shared else work([])
+            if failures := [line for line in lines if isinstance(line, str)]:
+                raise UserError(failures[0], everywhere=self.shared)
             parts = torch.tensor(lines, dtype=torch.float64)
             named = {f"reward_{n}": part for n, part in enumerate(parts.T, start=1)}
             return {"reward": parts @ self.weights} | (named if len(named) > 1 else {})
@@ -88,7 +93,7 @@ class Reward:
         return finish
 
 
-def load_scorer(spec: str, runtime: Runtime, options: RewardSettings) -> Scorer:
+def load_scorer(spec: str, loader: Loader, options: RewardSettings) -> Scorer:
     if spec.startswith(SERVER) and "/v2/models/" in spec:
         return InferenceScorer(spec, options.reward_timeout, options.reward_tokenizer)
     if spec.startswith(SERVER):
@@ -96,10 +101,10 @@ def load_scorer(spec: str, runtime: Runtime, options: RewardSettings) -> Scorer:
     if re.match(r"[\w.-]+:\d+/", spec):
         raise UserError(f"--reward {spec}: if that is a server, write http://{spec}")
     if spec.startswith("judge:"):
-        return JudgeScorer(spec.removeprefix("judge:"), options.judge_question, runtime)
+        return JudgeScorer(spec.removeprefix("judge:"), options.judge_question, loader)
     if match := FUNCTION.fullmatch(spec):
         return FunctionScorer(match[1], match[2] or "")
-    return ModelScorer(*_parse_model_spec(spec), runtime)
+    return ModelScorer(*_parse_model_spec(spec), loader)
 
 
 def model_in(spec: str) -> str | None:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from minirlhf.chat import Prompt, plain_text
-from minirlhf.console import UserError, say
+from minirlhf.common.console import UserError, say
+from minirlhf.tokenizer.chat import Prompt, plain_text
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Flags, messages, errors and finding files. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Faster routes to the numbers that the algorithm describes."""

@@ -1,0 +1,91 @@
+"""What only a GPU needs: copies that don't wait, attention in one call, and CUDA graphs."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def integers(values: ArrayLike, device: torch.device | str) -> Tensor:
+    """A tensor on the device, made without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(np.asarray(values, dtype=np.int64))
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
+
+
+def has_flash(q: Tensor) -> bool:
+    if not q.is_cuda or q.dtype != torch.bfloat16 or q.shape[-1] % 8 or q.shape[-1] > 128:
+        return False
+    built = torch.backends.cuda.is_flash_attention_available()
+    return built and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def unshare_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values for every query head, which the GPU's leaner kernels need."""
+    if (repeats := q.shape[1] // k.shape[1]) == 1:
+        return k, v
+    return k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+
+
+class FlashAttention:
+    """A packed batch as sequences of varying length, with no mask.
+
+    A prompt and its first response are one sequence. Each further response is another, whose keys
+    are a copy of the prompt's followed by its own. The kernel lines the last query up with the last
+    key, so such a response sees all of its prompt.
+    """
+
+    def __init__(self, layout: list[list[int]], device: torch.device) -> None:
+        queries: list[int] = []  # how many each sequence has
+        keys: list[np.ndarray] = []  # where each sequence's are
+        for_row = accumulate(map(sum, layout), initial=0)
+        for start, (prompt, *responses) in zip(for_row, layout, strict=False):
+            shared = np.arange(start, start + prompt)
+            queries.append(prompt + sum(responses[:1]))
+            keys.append(np.arange(start, end := start + queries[-1]))
+            for length in responses[1:]:
+                queries.append(length)
+                keys.append(np.concatenate([shared, np.arange(end, end := end + length)]))
+        self.gather = integers(np.concatenate(keys), device) if len(keys) > len(layout) else None
+        sizes = queries, [len(places) for places in keys]
+        self.query_cuts, self.key_cuts = (
+            integers([0, *accumulate(n)], device).int() for n in sizes
+        )
+        self.longest = max(sizes[0]), max(sizes[1])
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, causal: bool) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        if self.gather is not None:
+            k, v = k.index_select(0, self.gather), v.index_select(0, self.gather)
+        k, v = unshare_heads(q, k, v)
+        reach = (-1 if window is None else window - 1, 0 if causal else -1)  # back, and ahead
+        cuts = self.query_cuts, self.key_cuts
+        mixed = varlen_attn(q, k, v, *cuts, *self.longest, window_size=reach)
+        assert isinstance(mixed, Tensor)
+        return mixed
+
+
+class Graphed:
+    """Records a function's kernels at the first call, and then replays them as one launch.
+
+    Shapes may not change, a second run must do no harm, and each call overwrites the last result.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function, self.graph = function, torch.cuda.CUDAGraph()
+        self.inputs: list[Tensor] = []
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if not self.inputs:
+            self.inputs = [tensor.clone() for tensor in inputs]
+            self.function(*self.inputs)  # whatever compiles or allocates only once does so now
+            # thread_local, or NCCL's watchdog thread would spoil the recording
+            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+                self.result = self.function(*self.inputs)
+        for recorded, tensor in zip(self.inputs, inputs, strict=True):
+            recorded.copy_(tensor)
+        self.graph.replay()
+        return self.result

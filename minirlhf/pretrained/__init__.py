@@ -1,0 +1,209 @@
+"""Load a Hugging Face model into our transformer, and export ours as a Hugging Face folder."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from minirlhf.common import hub
+from minirlhf.common.console import UserError, progress
+from minirlhf.model import ModelConfig, Transformer
+from minirlhf.pretrained import lora
+from minirlhf.pretrained.bert import Bert, BertConfig
+from minirlhf.pretrained.families import family_of, read_config
+from minirlhf.pretrained.t5 import T5
+from minirlhf.pretrained.weights import StoredWeights, as_stored, their_pieces, write_weights
+from minirlhf.tokenizer import Tokenizer
+from minirlhf.tokenizer.t5 import T5Tokenizer
+
+# "language": a language model. "scores": a reward model or classifier, as it was trained.
+# "new score": a decoder with one output, which is new unless the checkpoint has one.
+Head = Literal["language", "scores", "new score"]
+
+# Constants and copies that old checkpoints stored, and weights that nothing ever reads.
+_UNUSED = re.compile(
+    r"\.(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|^roberta\.pooler\."
+    r"|^(en|de)coder\.embed_tokens\.|EncDecAttention\.relative_attention_bias"
+)
+
+
+def labels(config: ModelConfig) -> list[str]:
+    """The names of a checkpoint's outputs. A language model has none."""
+    source = config.source
+    if not any("SequenceClassification" in name for name in source.get("architectures") or []):
+        return []
+    if names := source.get("id2label"):
+        return [str(names[key]) for key in sorted(names, key=int)]
+    return [f"LABEL_{i}" for i in range(source.get("num_labels", 2))]
+
+
+def load_config(name: str | Path, head: Head | None = "language") -> ModelConfig:
+    """The model's config, checked for the use that `head` names. No weights are read."""
+    source = hub.read_json(hub.model_folder(name) / "config.json")
+    try:
+        config = read_config(source)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    if head is None:
+        return config
+    outputs = len(labels(config))
+    if head != "language" and family_of(source).encoder:
+        raise UserError(
+            f"{name} is an encoder-decoder, which can be a policy or a judge (judge:{name}), but "
+            "not a reward model or a --critic"
+        )
+    if head == "scores" and not outputs:
+        raise UserError(
+            f"{name} has no trained score head, so its scores would be random. "
+            "Give a reward model or a classifier; `minirlhf rm` trains one."
+        )
+    if head != "scores" and isinstance(config, BertConfig):
+        raise UserError(f"{name} is an encoder, which can only be a --reward: give a decoder")
+    if head == "language" and outputs:
+        raise UserError(f"{name} is a reward model or classifier: give a language model")
+    return replace(config, outputs={"language": 0, "scores": outputs, "new score": 1}[head])
+
+
+def load_tokenizer(name: str | Path, head: Head | None = None) -> Tokenizer:
+    """With `head`, the model is first checked for that use, before time goes on any data."""
+    config = load_config(name, head)
+    kind = T5Tokenizer if family_of(config.source).encoder else Tokenizer
+    return kind(hub.model_folder(name), config.context)
+
+
+def check_companion(flag: str, name: str, head: Head, policy: str, max_length: int) -> None:
+    """A critic or a reference is given the policy's ids, and must read them as the policy does."""
+    config, ours = load_config(name, head), load_config(policy)
+    theirs, known = (load_tokenizer(n) for n in (name, policy))
+    same = known.files.tokenizer.get_vocab().items() <= theirs.files.tokenizer.get_vocab().items()
+    if not same or config.vocab_size < ours.vocab_size:
+        raise UserError(f"{flag} {name} needs the policy's vocabulary: give another, or none")
+    if head == "language" and theirs.continues != known.continues:
+        raise UserError(f"{flag} {name} and the policy must both be decoders, or both T5s")
+    if config.context < min(max_length, ours.context):
+        raise UserError(f"{flag} {name} reads {config.context} tokens: set --max-length to that")
+
+
+def load_any_tokenizer(name: str | Path) -> Tokenizer:
+    """The tokenizer of a model that runs elsewhere, which may be of any family."""
+    folder = hub.model_folder(name, needs_config=False)
+    known = hub.read_json(folder / "tokenizer_config.json") | hub.read_json(folder / "config.json")
+    keys = ("n_positions", "max_position_embeddings", "model_max_length")
+    return Tokenizer(folder, int(min([2**20, *(known[key] for key in keys if known.get(key))])))
+
+
+def build(config: ModelConfig) -> Transformer:
+    """A model whose weights are still unset."""
+    if isinstance(config, BertConfig):
+        return Bert(config)
+    return T5(config) if family_of(config.source).encoder else Transformer(config)
+
+
+@torch.no_grad()
+def load_model(name: str | Path, head: Head = "language", compact: bool = False) -> Transformer:
+    """The model in fp32 on the CPU. A missing, unknown or misshapen weight is an error.
+
+    With `compact`, the blocks' matrices stay in the type that they were saved in.
+    """
+    config = load_config(name, head)
+    family = family_of(config.source)
+    stored = StoredWeights(name, family)
+    embedding = f"{family.prefix}{family.trunk['embed']}.weight"
+    language_head = family.heads.get("head", "lm_head") + ".weight"
+    if config.tied and not config.outputs and language_head in stored:
+        if embedding not in stored:  # either name may be the one saved
+            stored.rename(language_head, embedding)
+        elif not torch.equal(stored.read(embedding), stored.read(language_head)):
+            config = replace(config, tied=False)
+
+    model = build(config)
+    model.origin = str(
+        Path(name).expanduser().resolve() if Path(name).expanduser().is_dir() else name
+    )
+    matrices = {linear.weight for linear in model.linears().values()}
+    for path, weight in _with_progress(model.named_parameters(), "Loading"):
+        if path == "score.weight" and head == "new score" and len(labels(config)) != 1:
+            stored.places.pop(path, None)
+            weight.zero_()
+            continue
+        theirs = {key: stored.take(key) for key in their_pieces(config, path, weight)}
+        if compact and weight in matrices and len(types := {t.dtype for t in theirs.values()}) == 1:
+            weight.data = torch.empty_like(weight, dtype=types.pop())
+        for key, piece in their_pieces(config, path, weight).items():
+            if theirs[key].shape != as_stored(piece).shape:
+                shape = list(theirs[key].shape)
+                raise UserError(f"{name}: {key} has shape {shape}, unlike config.json")
+            piece.copy_(theirs[key].view(piece.shape))
+    if unknown := [k for k in stored.places if k != language_head and not _UNUSED.search(k)]:
+        raise UserError(f"{name} has weights that config.json has no place for: {unknown[:3]}")
+    return model
+
+
+def save_model(model: Transformer, tokenizer: Tokenizer, folder: str | Path) -> None:
+    """Write a folder that transformers loads as it is, in fp32, with any adapters merged in."""
+    config, folder = model.config, Path(folder)
+    family = family_of(config.source)
+    folder.mkdir(parents=True, exist_ok=True)
+    dropped = ("auto_map", "_name_or_path", "torch_dtype", "_num_labels", "num_labels")
+    source = {key: value for key, value in config.source.items() if key not in dropped}
+    source |= {"dtype": "float32", "tie_word_embeddings": config.tied}
+
+    # transformers reads a decoder's score at the last id that is not padding. For that to be the
+    # EOS where we read it, padding has to be some other token.
+    pad_id = tokenizer.save(folder, own_pad=bool(config.outputs) and not isinstance(model, Bert))
+    if config.outputs:
+        source["architectures"] = [family.classifier]
+        if len(labels(config)) != config.outputs:
+            source |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+            source.pop("problem_type", None)
+        if pad_id is not None:
+            source |= {"pad_token_id": pad_id, "vocab_size": max(config.vocab_size, pad_id + 1)}
+    else:
+        source["architectures"] = [family.language_model]
+        hub.write_json(folder / "generation_config.json", tokenizer.generation_config())
+    hub.write_json(folder / "config.json", source)
+    write_weights(folder, _exported(model, source["vocab_size"]))
+
+
+def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
+    """Their weights one at a time, so that no second copy of the model is ever whole."""
+    config, adapted, stored = model.config, lora.adapters(model), None
+    if any(layer.weight.dtype != torch.float32 for layer in adapted.values()):
+        with suppress(UserError):
+            stored = StoredWeights(model.origin, family_of(config.source))
+    everything = (*model.named_parameters(), *model.named_buffers())
+    for path, weight in _with_progress(everything, "Saving"):
+        module, _, kind = path.rpartition(".")
+        if kind not in ("weight", "bias"):
+            continue
+        if module == "embed" and vocab_size > len(weight):
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, vocab_size - len(weight)))
+        merging = module in adapted and kind == "weight"
+        changes = their_pieces(config, path, adapted[module].change()) if merging else {}
+        for key, piece in their_pieces(config, path, weight).items():
+            held = as_stored(piece).cpu()
+            if merging:
+                yield key, _unrounded(held, stored, key).float() + as_stored(changes[key]).cpu()
+            else:
+                yield key, held.float()
+
+
+def _unrounded(held: Tensor, stored: StoredWeights | None, key: str) -> Tensor:
+    """A frozen matrix as it was before it was rounded to bf16, if its file is still the same."""
+    with suppress(UserError):
+        if stored and torch.equal((original := stored.take(key)).to(held.dtype), held):
+            return original
+    return held
+
+
+def _with_progress(named: Iterable[tuple[str, Tensor]], job: str) -> Iterator[tuple[str, Tensor]]:
+    weights = dict(named)
+    with progress(len(weights), "tensor", name=job) as bar:
+        for item in weights.items():
+            yield item
+            bar.update()

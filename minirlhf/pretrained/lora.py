@@ -1,0 +1,110 @@
+"""LoRA (Hu et al. 2021): freeze each matrix W, and train a change of low rank, W + s B A.
+
+The frozen weights become buffers. So the optimiser, DDP, the EMA and checkpoints, which all deal in
+parameters, see only what is trained, and every copy of the model shares the one base.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from minirlhf.common import hub
+from minirlhf.model import Linear, Transformer
+from minirlhf.pretrained.families import family_of
+from minirlhf.pretrained.weights import as_stored, their_pieces
+from minirlhf.tokenizer import Tokenizer
+
+ALPHA = 32  # s = ALPHA / rank, so that one learning rate suits every rank
+
+
+class Adapted(Linear):
+    def __init__(self, base: Linear, rank: int, draws: torch.Generator) -> None:
+        super().__init__(0, 0, bias=False)
+        self.weight, self.bias, self.dtype = base.weight, base.bias, base.dtype
+        freeze(self)
+        (outputs, inputs), device = base.weight.shape, base.weight.device
+        a = (2 * torch.rand(rank, inputs, generator=draws) - 1) / inputs**0.5
+        self.a = nn.Parameter(a.to(device))
+        self.b = nn.Parameter(torch.zeros(outputs, rank, device=device))  # so it starts as the base
+        self.scale = ALPHA / rank
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        narrow = F.linear(x, self.a.to(self.dtype)) * self.scale  # [tokens, rank]
+        return super().forward(x).addmm_(narrow, self.b.to(self.dtype).T)
+
+    def change(self) -> Tensor:
+        return self.scale * self.b.detach() @ self.a.detach()
+
+
+def freeze(module: nn.Module) -> None:
+    for name, weight in list(module.named_parameters(recurse=False)):
+        delattr(module, name)
+        module.register_buffer(name, weight.detach(), persistent=False)
+
+
+def adapt(model: Transformer, rank: int, draws: torch.Generator) -> None:
+    """Give every matrix of the blocks an adapter. Only those, and any score head, are trained."""
+    for name, linear in model.linears().items():
+        model.set_submodule(name, Adapted(linear, rank, draws))
+    for name, module in model.named_modules():
+        if name != "score" and not isinstance(module, Adapted):
+            freeze(module)
+
+
+def adapters(model: Transformer) -> dict[str, Adapted]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, Adapted)}
+
+
+def save_adapter(
+    model: Transformer, folder: Path, tokenizer: Tokenizer, home: Path | None = None
+) -> None:
+    """A folder for peft. Matrices that we stack, such as q, k and v, each get a copy of one A.
+
+    `home` is where the folder will be, if it is being written under another name.
+    """
+    config, family = model.config, family_of(model.config.source)
+    weights, targets = {}, []
+    for name, layer in adapters(model).items():
+        for key, b in their_pieces(config, f"{name}.weight", layer.b).items():
+            targets.append(target := key.removesuffix(".weight"))
+            weights[f"{target}.lora_A.weight"] = layer.a.detach().clone()
+            weights[f"{target}.lora_B.weight"] = b.T if family.transposed else as_stored(b)
+    if config.outputs:
+        weights["score.weight"] = model.score.weight.detach()
+    folder.mkdir()
+    tokenizer.save(folder)
+    base = model.origin
+    if config.outputs and config.source.get("pad_token_id") in tokenizer.stop_ids:
+        _write_base(model, tokenizer, folder)
+        base = str((home or folder).resolve() / "base")
+    weights = {f"base_model.model.{key}": w.contiguous().cpu() for key, w in weights.items()}
+    save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    task = "SEQ_CLS" if config.outputs else "SEQ_2_SEQ_LM" if family.encoder else "CAUSAL_LM"
+    settings: dict[str, object]
+    settings = {"peft_type": "LORA", "task_type": task, "base_model_name_or_path": base}
+    settings |= {"r": len(layer.a), "lora_alpha": ALPHA, "target_modules": targets}
+    settings |= {"fan_in_fan_out": family.transposed}
+    hub.write_json(folder / "adapter_config.json", settings)
+
+
+def _write_base(model: Transformer, tokenizer: Tokenizer, adapter: Path) -> None:
+    """Links to the base's weights, beside a config in which EOS is not the padding.
+
+    transformers reads a score at the last id that isn't padding, and an adapter can't say which
+    that is. Any other special token will do. With none, rows have to be scored one at a time.
+    """
+    (base := adapter / "base").mkdir()
+    files = hub.weight_files(model.origin)
+    for file in (*files, *files[0].parent.glob("*.index.json")):
+        (base / file.name).symlink_to(file.resolve())
+    spare = [n for n in tokenizer.special if n not in tokenizer.stop_ids]
+    pad = next((n for n in spare if n < model.config.vocab_size), None)
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    source = {key: value for key, value in model.config.source.items() if key != "auto_map"}
+    hub.write_json(base / "config.json", source | labels | {"pad_token_id": pad})
+    for folder in (adapter, base):
+        tokenizer.save(folder, pad=None if pad is None else tokenizer.special[pad])

@@ -1,0 +1,129 @@
+"""Hugging Face's weight files, read and written a piece at a time, and our weights' names there."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from minirlhf.common import hub
+from minirlhf.common.console import UserError
+from minirlhf.model import ModelConfig
+from minirlhf.pretrained.families import Family, family_of
+
+SHARD_BYTES = 2 * 10**9
+
+
+def their_pieces(config: ModelConfig, path: str, weight: Tensor) -> dict[str, Tensor]:
+    """One of our weights as theirs, by name. Each is a view, with its elements in their order."""
+    c, family, weight = config, family_of(config.source), weight.detach()
+    *place, module, kind = path.split(".")  # as in blocks.3.qkv.weight
+    if not place:
+        return {
+            f"{family.heads.get(module) or family.prefix + family.trunk[module]}.{kind}": weight
+        }
+    stack, block = family.prefix + family.layers, family.block
+    if family.encoder and place[0] == "encoder":
+        stack, block = "encoder.block", family.encoder
+    names = ((c.gated and block.get(f"gated {module}")) or block[module]).split()
+    if len(names) == 3:
+        pieces = weight.split([n * c.head_dim for n in (c.heads, c.kv_heads, c.kv_heads)])
+    else:
+        pieces = weight.chunk(len(names))
+    if family.transposed:
+        pieces = (weight.t(),)
+    if family.interleaved and module == "qkv":
+        pieces = (weight.unflatten(0, (3, c.heads, c.head_dim)).transpose(0, 1),)
+    return {f"{stack}.{place[1]}.{n}.{kind}": p for n, p in zip(names, pieces, strict=True)}
+
+
+def as_stored(view: Tensor) -> Tensor:
+    """An interleaved view is [heads, 3, head_dim, ...], and its file has those three as one."""
+    return view.flatten(0, 2) if view.ndim > 2 else view
+
+
+class StoredWeights:
+    """A model's weights by name. One that has been taken is no longer held in memory."""
+
+    def __init__(self, name: str | Path, family: Family) -> None:
+        self.name, self.prefix = name, family.prefix
+        self.places: dict[str, Tensor | tuple[Path, str]] = {}
+        for path in hub.weight_files(name):
+            with _readable(path):
+                if path.suffix == ".safetensors":
+                    keys = safe_open(path, "pt").keys()
+                    self.places |= {self._plain(key): (path, key) for key in keys}
+                else:  # a pickle: weights_only refuses any that would run code
+                    content = torch.load(path, map_location="cpu", weights_only=True)
+                    self.places |= {self._plain(key): weight for key, weight in content.items()}
+
+    def _plain(self, key: str) -> str:
+        """A bare model's names have no prefix, and the first BERTs' norms have other names."""
+        key = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+        return key.removeprefix(self.prefix)
+
+    def __contains__(self, key: str) -> bool:
+        return self._plain(key) in self.places
+
+    def rename(self, old: str, new: str) -> None:
+        self.places[self._plain(new)] = self.places.pop(self._plain(old))
+
+    def read(self, key: str) -> Tensor:
+        if key not in self:
+            raise UserError(f"{self.name} lacks the weight {key}: is the checkpoint whole?")
+        if isinstance(place := self.places[self._plain(key)], tuple):
+            with _readable(place[0]):  # mapped afresh, so that its pages go when the tensor does
+                return safe_open(place[0], "pt").get_tensor(place[1])
+        return place
+
+    def take(self, key: str) -> Tensor:
+        weight = self.read(key)
+        if weight.numel() and not all(end.isfinite() for end in weight.aminmax()):
+            raise UserError(
+                f"{self.name}: {key} holds NaN or infinity, so the checkpoint is damaged"
+            )
+        del self.places[self._plain(key)]
+        return weight
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserError(
+            f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__})"
+        ) from None
+
+
+def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """model.safetensors or, past SHARD_BYTES, several files and their index."""
+    shard: dict[str, Tensor] = {}
+    written: list[list[str]] = []  # the keys of each file
+    total = room = 0
+
+    def flush() -> None:
+        save_file(shard, folder / f"{len(written)}.part", metadata={"format": "pt"})
+        written.append(list(shard))
+        shard.clear()
+
+    for key, weight in weights:
+        if weight.nbytes > room:
+            if shard:
+                flush()
+            room = SHARD_BYTES
+        shard[key] = weight.contiguous().cpu()
+        total, room = total + weight.nbytes, room - weight.nbytes
+    flush()
+
+    count = len(written)  # only now are the names known
+    names = [f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)]
+    for number, name in enumerate(names if count > 1 else ["model.safetensors"]):
+        (folder / f"{number}.part").rename(folder / name)
+    if count > 1:
+        files = {key: name for name, keys in zip(names, written, strict=True) for key in keys}
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        hub.write_json(folder / "model.safetensors.index.json", index)

@@ -1,0 +1,219 @@
+"""What goes on around PPO's loop: held-out evaluation, best/, the guard, and the last word."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirlhf import ppo
+from minirlhf.common.console import Stop, print_side_by_side, say
+from minirlhf.common.stats import shown
+from minirlhf.data.dataset import HELD_OUT_PROMPTS, Data
+from minirlhf.data.encode import Query
+from minirlhf.distributed import generator
+from minirlhf.ema import EMA
+from minirlhf.logits import logprobs
+from minirlhf.model import Transformer
+from minirlhf.pretrained import load_model
+from minirlhf.rewards import Reward
+from minirlhf.run import Run
+from minirlhf.run.guard import PATIENCE, Guard, LengthWatch
+from minirlhf.run.metrics import Measured
+from minirlhf.run.rollout import Rollout
+from minirlhf.tokenizer import Tokenizer
+from minirlhf.tokenizer.chat import plain_text
+
+# (model, prompts, random draws, responses to each prompt) -> their rollout
+Respond = Callable[[Transformer, Sequence[Query], torch.Generator, int], Rollout]
+SHOWN = 6  # responses of each evaluation that are logged
+EVIDENCE = 128  # responses on which a policy is found to have collapsed
+
+
+class Monitor:
+    """It samples with the script's own `respond`, and scores and measures those samples itself."""
+
+    def __init__(
+        self,
+        run: Run,
+        data: Data[Query],
+        tokenizer: Tokenizer,
+        respond: Respond,
+        reward: Reward,
+        policy: Transformer,
+        start: Transformer,  # a frozen copy of the policy as it began
+        reference: Transformer,
+        ema: EMA[Transformer] | None = None,
+    ) -> None:
+        self.run, self.data, self.tokenizer = run, data, tokenizer
+        self.respond, self.reward, self.reference = respond, reward, reference
+        self.models = {"start": start, "policy": policy} | ({"ema": ema.average} if ema else {})
+        self.cfg: Any = run.cfg  # RolloutSettings, with the script's `kl_target` if it has one
+        self.start = self._sample(start)
+        self._describe_start()
+        self.guard = Guard(self.start, reward)
+        self.lengths = LengthWatch(median(map(len, self.start.responses)))
+        self.streak = 0  # steps in a row that have shown a sign
+        self.best_reward, self.best = -math.inf, ""  # and whose it is
+        self.latest: dict[str, dict[str, Any]] = {}  # each model's last evaluation
+        run.review = self._review
+
+    def after_step(self, rollout: Rollout, logp: Tensor, ref_logp: Tensor) -> None:
+        """Log the step's rollout, and watch it for signs of collapse."""
+        rollout = Measured.by(rollout, logp, ref_logp)
+        self.run.log(rollout.metrics())
+        if halved := self.lengths.watch(rollout):
+            say(halved)
+            self.run.note("shorter", halved)
+        self.streak = self.streak + 1 if self._signs(rollout) else 0
+
+    def finish(self) -> None:
+        """Export the result, unless it has collapsed."""
+        if signs := self._judge("policy"):
+            self._collapsed(signs)
+        # It has passed the guard, so it is fit to be the best.
+        if "policy" in self.latest and self._offer("policy"):
+            self.run.mark()
+        self.reward.tell_cuts()
+        self._export_ema()
+        self.run.export("model", self.models["policy"], self.tokenizer)
+        if self.latest and self.run.writes:
+            names = list(self.latest)
+            for lines in zip(*(self.latest[name]["samples"] for name in names), strict=True):
+                columns = [(f"{x['model']} ({x['reward']:+.2f})", x["response"]) for x in lines]
+                print_side_by_side(plain_text(lines[0]["prompt"])[-300:], columns)
+            means = [(name, self.latest[name]["summary"]) for name in names]
+            print_side_by_side("All held-out prompts, with standard errors", means)
+            print(f"\nbest/ holds {self.best}.")
+
+    def _describe_start(self) -> None:
+        scores, cut = self.start.scores, int((~self.start.finished).sum())
+        limit = f"--max-new-tokens {self.cfg.max_new_tokens}"
+        say(f"{cut} of {len(scores)} samples of the starting model were cut off at {limit}.")
+        if ppo.constant(scores):
+            say(
+                f"Warning: {len(scores)} samples of the starting model all scored {scores[0]:g}. "
+                "There is no signal to learn from until one differs. Try SFT first, a reward with "
+                "partial credit, or a larger --max-new-tokens or --batch-size."
+            )
+
+    def _review(self) -> None:
+        # A sign that is accounted for goes on showing, so it is looked into ever less often.
+        due = self.streak in [PATIENCE * 2**n for n in range(self.streak.bit_length())]
+        if due and (signs := self._judge("policy")):
+            self._collapsed(signs)
+        if self.run.time_to_evaluate:
+            self._evaluate([name for name in self.models if name != "start"])
+
+    def _signs(self, rollout: Measured, part: float = 1.0) -> dict[str, str]:
+        return self.guard.signs(rollout, getattr(self.cfg, "kl_target", 0), part)
+
+    def _measure(
+        self, model: Transformer, queries: Sequence[Query], key: int, group: int
+    ) -> Measured:
+        rollout = self.respond(model, queries, generator(self.data.seed, 0, key), group)
+        scoring, temperature = self.reward.start(rollout.samples), self.cfg.temperature
+        logp = {  # one pass, if the model is the reference
+            m: self.run.workers.infer(partial(logprobs, m, temperature=temperature), rollout.rows)
+            for m in dict.fromkeys([model, self.reference])
+        }
+        return Measured.by(replace(rollout, rewards=scoring()), logp[model], logp[self.reference])
+
+    def _sample(self, model: Transformer, size: int = 0, group: int = 1) -> Measured:
+        """Always the same prompts and draws: a policy that hasn't changed can't seem to have."""
+        size = size or min(max(4 * self.cfg.batch_size, 32), EVIDENCE)  # about a step's cost
+        prompts = replace(self.data, batch_size=size).batch(1)
+        return self._measure(model, prompts, 1, group)
+
+    def _judge(self, name: str, part: float = 1.0) -> dict[str, str]:
+        """The ways in which a model has collapsed, if any."""
+        rollout = self._sample(self.models[name])
+        if not (signs := self._signs(rollout, part)):
+            return {}
+        return self.guard.upheld(signs, self._sample(self.models[name], EVIDENCE // 2, group=2))
+
+    def _evaluate(self, names: list[str]) -> None:
+        """Every model and step gets the same random draws, so differences are the models'."""
+        queries, fit = self.data.held_out, []
+        group = round(HELD_OUT_PROMPTS / len(queries))
+        for name in ["start"] * (not self.latest) + names:
+            rollout = self._measure(self.models[name], queries, 2, group)
+            figures = self._record(name, rollout, group)
+            if name != "start" and "policy" in names:
+                self.run.log(figures, "eval_" if name == "policy" else f"eval_{name}_")
+            # One that is half way to collapsing is not worth keeping.
+            suspect = self.cfg.guard and self._signs(rollout, part=0.5)
+            if figures["reward"] > self.best_reward and not (suspect and self._judge(name, 0.5)):
+                fit.append(name)
+        if fit:
+            self._offer(max(fit, key=lambda name: self.latest[name]["reward"]))
+
+    def _record(self, name: str, rollout: Measured, group: int) -> dict[str, float]:
+        step = 0 if name == "start" else self.run.step
+        pairs = list(zip(rollout.samples, rollout.scores.tolist(), strict=True))[::group][:SHOWN]
+        samples = [
+            {"step": step, "model": name, "prompt": s.prompt, "response": s.response, "reward": r}
+            for s, r in pairs
+        ]
+        self.run.append("samples.jsonl", samples)
+        figures = rollout.estimates(self.reward.log_odds)
+        told = [f"reward {shown(figures, 'reward', '+.2f')}"]
+        told += [f"{shown(figures, 'above_0', '.0%')} above 0"] if self.reward.log_odds else []
+        told += [f"KL {shown(figures, 'kl', '.2f')}", f"{shown(figures, 'length', '.1f')} tokens"]
+        told += [f"{shown(figures, 'eos_rate', '.0%')} end"]
+        summary = ", ".join(told)
+        self.latest[name] = {"samples": samples, "summary": summary, "step": step}
+        self.latest[name]["reward"] = figures["reward"]
+        return figures
+
+    def _offer(self, name: str) -> bool:
+        """Make a model that has just been evaluated the best, if it is."""
+        latest, model = self.latest[name], self.models[name]
+        if latest.get("reward", -math.inf) <= self.best_reward:
+            return False
+        self.best_reward = latest["reward"]
+        whose = "starting model" if name == "start" else f"{name} of step {latest['step']}"
+        self.best = f"the {whose} ({latest['summary']})"
+        if name == "start" and self.run.writes:  # from its file, since it may be held in bf16
+            model = load_model(model.origin, compact=True)
+        self.run.export("best", model, self.tokenizer)
+        self.run.note("best", f"best/ holds {self.best}.")
+        return True
+
+    def _export_ema(self) -> None:
+        if "ema" in self.models:
+            self.run.export("ema", self.models["ema"], self.tokenizer)
+
+    def _collapsed(self, signs: dict[str, str]) -> None:
+        """Stop the run or, with the guard off, only note it."""
+        folder, told = self.run.folder, [f"{sign}: {why}." for sign, why in signs.items()]
+        if not self.cfg.guard:
+            return self.run.note("collapsed", " ".join(told))
+        if self.data.held_out:  # the average lags the policy, and is often still sound
+            self._evaluate(["ema"] * ("ema" in self.models))
+        self._export_ema()
+        self.run.note("stopped", " ".join(told))
+        self.run.mark()
+        lines = [
+            f"Stopped at step {self.run.step}: the policy has collapsed, so no model/ is saved."
+        ]
+        lines += [f"  {line}" for line in told]
+        if self.best:
+            lines.append(f"{folder / 'best'} holds {self.best}.")
+        if "ema" in self.models:
+            lines.append(f"{folder / 'ema'} holds the averaged policy: read its samples first.")
+        lines.append(f"If this is what you wanted, give --out {folder} --resume --no-guard.")
+        raise Stop("\n".join(lines), status=3, everywhere=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in ("best_reward", "best", "latest", "streak")}
+        return plain | {"lengths": vars(self.lengths)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best_reward, self.best = state["best_reward"], state["best"]
+        self.latest, self.streak = state["latest"], state.get("streak", 0)
+        self.lengths = LengthWatch(**state["lengths"])

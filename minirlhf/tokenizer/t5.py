@@ -1,0 +1,33 @@
+"""The tokenizer of an encoder-decoder."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import tokenizers
+
+from minirlhf.tokenizer import ESCAPE, Tokenizer
+from minirlhf.tokenizer.chat import Prompt
+
+
+class T5Tokenizer(Tokenizer):
+    """A prompt and a response are texts of their own, each with its closing token."""
+
+    continues = False
+
+    @cached_property
+    def continuing(self) -> tokenizers.Tokenizer:
+        return self.opening
+
+    def escape(self, text: str) -> str:
+        """T5's vocabulary spells special tokens as ordinary pieces too, so they must be parted."""
+        return super().escape(text).replace(ESCAPE, " ")
+
+    def prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        closing = self.files.tokenizer.encode("").ids[len(self.leading) :]
+        return [
+            ids if ids[len(ids) - len(closing) :] == closing else ids + closing
+            for ids in super().prompts(prompts)
+        ]
+
+    def decode(self, response: Sequence[int], prompt: Prompt = "") -> str:
+        return super().decode(response, prompt).removeprefix(" ")
