@@ -5,10 +5,11 @@
     torchrun --nproc-per-node 8 train_ppo.py ...
 
 It maximises E[score] - beta KL(policy || reference), the reference being the starting model.
-The loop is in `train`, below the flags, and docs/tour.md follows a batch through it.
+The loop is in `train`, below the flags, and docs/tour.md follows a batch through it. To edit a
+copy, read docs/scripts.md.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -150,16 +151,17 @@ def train(cfg: Config, run: Run) -> None:
         advantages, returns = estimate_advantages(cfg, rewards, values, mask)
 
         # 4. Update the policy and the critic, a minibatch at a time.
-        # Advantages are whitened but returns are not, so one huge score could swamp the policy.
-        spread = ppo.masked_variance(returns, mask).clamp(min=1) if cfg.scale_value_loss else 1
-        loss = partial(ppo_loss, cfg, forward, cfg.value_coef / spread)
-        given = {"old": old, "advantages": advantages, "returns": returns}  # ppo_loss's arguments
-        orders = [torch.randperm(len(rows), generator=draws) for _ in range(cfg.ppo_epochs)]
-        parts = [p for order in orders for p in order.tensor_split(min(cfg.minibatches, len(rows)))]
-        for update, part in enumerate(parts, (step - 1) * cfg.ppo_epochs * cfg.minibatches + 1):
+        value_coef: Tensor | float = cfg.value_coef
+        if cfg.scale_value_loss:  # returns are not whitened, so one huge score could take over
+            value_coef = value_coef / ppo.masked_variance(returns, mask).clamp(min=1)
+        loss_of = partial(ppo_loss, cfg, forward, value_coef)
+        # Pass any tensor that ppo_loss needs in here. It then gets just its micro-batch's lines.
+        given = {"old": old, "advantages": advantages, "returns": returns}
+        first = (step - 1) * cfg.ppo_epochs * cfg.minibatches + 1
+        for update, part in enumerate(minibatches(cfg, len(rows), draws), first):
             if texts:
                 optimizer.accumulate(partial(ptx_loss, cfg, policy), texts.batch(update))
-            run.log(optimizer.update(step, loss, rows, part.tolist(), **given))
+            run.log(optimizer.update(step, loss_of, rows, part, **given), mean=True)
 
         # 5. Adapt the KL coefficient, and average the weights.
         fit = ppo.explained_variance(values, returns, mask)
@@ -195,6 +197,13 @@ def estimate_advantages(
     totals = rewards.sum(-1).view(-1, cfg.group)
     advantages = ppo.rloo(totals) if cfg.advantage == "rloo" else ppo.grpo(totals)
     return advantages.view(-1, 1) * mask, torch.zeros_like(rewards)
+
+
+def minibatches(cfg: Config, rows: int, draws: torch.Generator) -> Iterator[list[int]]:
+    """The numbers of the rows in each of a step's updates."""
+    for _ in range(cfg.ppo_epochs):
+        for part in torch.randperm(rows, generator=draws).tensor_split(min(cfg.minibatches, rows)):
+            yield part.tolist()
 
 
 def ppo_loss(

@@ -106,7 +106,7 @@ def train(cfg: Config, run: Run) -> None:
         advantages, returns = ppo.gae(rewards, values, mask)  # it steps over the reply
         given = {"old": old, "advantages": ppo.whiten(advantages, mask), "returns": returns}
         for part in torch.randperm(len(rows), generator=draws).chunk(2):
-            run.log(optimizer.update(step, loss, rows, part.tolist(), **given))
+            run.log(optimizer.update(step, loss, rows, part.tolist(), **given), mean=True)
         monitor.after_step(rollout, logp, ref_logp)
     monitor.finish()
 

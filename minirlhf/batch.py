@@ -5,7 +5,7 @@ there once. Each response sees its prompt and itself, and its positions go on fr
 
     ids        p0 p1 p2 a0 a1 b0 b1 b2 | q0 q1 c0
     positions   0  1  2  3  4  3  4  5 |  0  1  2
-    states           a0 a1    b1 b2         c0      the token that each hidden state predicts
+    predicts         a0 a1    b1 b2         c0      p2 predicts both responses' first tokens
                      b0
 
 Everything here comes from lengths. No id has a special meaning.

@@ -181,9 +181,10 @@ class Transformer(nn.Module):
 
     def forward(self, batch: Batch, read: Tensor) -> Tensor:
         """The final hidden states of the batch's tokens at the places `read`."""
-        return self.states(batch.ids, batch.positions, [batch.attention] * len(self.blocks), read)
+        attention = [batch.attention] * len(self.blocks)
+        return self.hidden_states(batch.ids, batch.positions, attention, read)
 
-    def states(
+    def hidden_states(
         self,
         ids: Tensor,  # [tokens]
         positions: Tensor,  # [tokens]

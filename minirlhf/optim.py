@@ -58,6 +58,8 @@ class _Means:
 
     def add(self, outputs: dict[str, Tensor], batch: Batch) -> None:
         for name, values in outputs.items():
+            if not values.ndim:  # its mean over micro-batches would depend on their sizes
+                raise ValueError(f"`{name}` needs a value per token, row or response: take no mean")
             self.totals[name] += _total(values.detach().float(), batch)
             self.counts[name] += len(batch.targets) if values.ndim == 2 else values.numel()
 
@@ -139,7 +141,9 @@ class Optimizer:
         **given: Tensor,
     ) -> dict[str, float]:
         """Update on the rows, or on those numbered in `part`. Returns the means from before it."""
-        if not len(part := range(len(rows)) if part is None else part):
+        if part is None or sorted(part) == list(range(len(rows))):
+            part = range(len(rows))  # a whole batch keeps its order
+        if not len(part):
             raise ValueError("an update needs at least one row")
         means = self._backward(with_parts(loss, rows, given), rows, part, reduce=True)
         metrics, self._accumulated = _added(self._accumulated, means), {}

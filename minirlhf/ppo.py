@@ -1,8 +1,8 @@
 """The maths of PPO for language models (Ziegler et al. 2019), as pure functions.
 
-Tensors are [batch, time], with a mask that is True on real tokens. Slot t holds token t's log-prob
-and reward, and the value of the state before it. EOS is a token like any other. What lies outside
-the mask is never read, even if it is NaN, and results are 0 there.
+Tensors are [batch, time], a line for each response, with a mask that is True on real tokens. Slot t
+holds token t's log-prob and reward, and the value of the state before it. EOS is a token like any
+other. What lies outside the mask is never read, even if it is NaN, and results are 0 there.
 """
 
 import math
@@ -37,7 +37,11 @@ def response_kl(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> T
 
 
 def k3(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
-    """An estimate of KL(pi || other), on samples of pi, that is unbiased and never negative."""
+    """Each token's estimate of KL(pi || other), on samples of pi: unbiased, and never negative.
+
+    That holds for its value. As a loss, its expected gradient is that of KL(other || pi) at each
+    state, which has another optimum than KL in the reward. It takes no mask.
+    """
     d = logprobs - other_logprobs
     return torch.expm1(-d) + d
 
@@ -136,7 +140,10 @@ class KLController:
 
 @dataclass
 class LengthController(KLController):
-    """The same rule, fed the mean length. It must push both ways, so the price is log(coef)."""
+    """The same rule, fed the mean length in place of KL, and with a target in tokens.
+
+    Its coefficient starts at 1, and a token's price is log(coef), so that it can push both ways.
+    """
 
     slack: ClassVar[float] = 0.5
 

@@ -62,7 +62,7 @@ def prefill(
 
     attention = [partial(attend, layer) for layer in range(model.config.layers)]
     last = batch.starts + cache.lengths - 1
-    return cache, model.states(batch.ids, batch.positions, attention, last)
+    return cache, model.hidden_states(batch.ids, batch.positions, attention, last)
 
 
 @singledispatch
@@ -80,7 +80,9 @@ def decode(model: Transformer, cache: Cache, ids: Tensor, positions: Tensor) -> 
         keys, values = cache.keys[layer], cache.values[layer]
         return F.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1, 2)
 
-    return model.states(ids, positions, [partial(attend, n) for n in range(model.config.layers)])
+    return model.hidden_states(
+        ids, positions, [partial(attend, n) for n in range(model.config.layers)]
+    )
 
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:

@@ -20,7 +20,7 @@ def states(model, ids):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(0, 1)
 
     positions = torch.arange(ids.shape[1]).repeat(len(ids))
-    hidden = model.states(ids.flatten(), positions, [attend] * model.config.layers)
+    hidden = model.hidden_states(ids.flatten(), positions, [attend] * model.config.layers)
     return hidden.unflatten(0, ids.shape)
 
 

@@ -4,7 +4,15 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import layouts, random_model, random_rows, write_jsonl
+from helpers import (
+    failure,
+    layouts,
+    random_model,
+    random_rows,
+    read_jsonl,
+    train_watched,
+    write_jsonl,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -78,7 +86,8 @@ def test_a_loss_gets_its_own_part_of_every_tensor(layout, draws):
     part = draws.sample(range(len(rows)), draws.randint(1, len(rows)))
     optimizer = Optimizer([model], WORKERS, lambda step: 0.1)
     optimizer.update(1, loss, rows, part, ids=ids, sums=ids.sum(-1))
-    assert seen == [sum(response) for n in part for response in rows[n].responses]
+    order = sorted(part) if len(part) == len(rows) else part
+    assert seen == [sum(response) for n in order for response in rows[n].responses]
     assert evaluate(WORKERS, loss, rows, ids=ids, sums=ids.sum(-1))["loss"] == pytest.approx(
         (model.bias * ids.sum(-1)).mean().item(), rel=1e-5
     )
@@ -95,3 +104,21 @@ def test_rows_keep_their_other_columns_when_they_are_cut(tiny, tmp_path):
     items = load_rows(cfg, load_tokenizer(tiny), "completion").items
     assert [items[n].columns for n in (0, 1)] == [{"weight": n, "tags": [n]} for n in (1, 9)]
     assert items[1].tokens == 256
+
+
+@pytest.mark.parametrize("name", ["entropy", "kl_coef", "seconds"])
+def test_a_metric_cannot_take_anothers_name(name, tiny, pairs, tmp_path, capsys):
+    job = {"model": tiny, "data": pairs, "out": tmp_path}
+    message = failure(
+        capsys, train_watched, "ppo", lambda run: run.log({name: 1}, mean=True), **job
+    )
+    assert f"{name!r} is logged already" in message
+
+
+def test_a_metric_of_several_updates_is_their_mean(tiny, pairs, tmp_path):
+    def log(run):
+        for value in (1, 2, 6 * run.step):
+            run.log({"mine": value}, mean=True)
+
+    train_watched("sft", log, model=tiny, data=pairs, out=tmp_path)
+    assert [line["mine"] for line in read_jsonl(tmp_path / "metrics.jsonl")] == [3, 5]

@@ -107,10 +107,12 @@ def test_a_mean_is_over_tokens_and_not_over_micro_batches():
     assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((1.3, 1.3))
 
 
-def test_a_loss_that_took_its_own_mean_is_refused():
+def test_a_loss_or_a_metric_that_took_its_own_mean_is_refused():
     weight, optimizer = one_weight()
     with pytest.raises(ValueError, match="a value per token"):
         optimizer.update(1, lambda batch: {"loss": weight.mean()}, ROWS)
+    with pytest.raises(ValueError, match="`mine` needs a value per token"):
+        optimizer.update(1, lambda batch: {"loss": weight[0], "mine": weight.mean()}, ROWS)
 
 
 @pytest.mark.parametrize("broken", [lambda w: w + math.inf, lambda w: (w - 1).sqrt()])

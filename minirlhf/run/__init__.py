@@ -72,7 +72,7 @@ class Run:
         self._finished = 0  # the step whose results have been exported
         self._mark: _Mark | None = None
         self._line: dict[str, Any] = {}
-        self._logged: dict[str, list[float]] = defaultdict(list)  # in this step
+        self._averaged: dict[str, list[float]] = defaultdict(list)  # in this step
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})
         self._tracker: Tracker = (TRACKERS[cfg.log_to] if cfg.log_to and self.writes else Tracker)()
         self._signal, self._sharded = 0, False
@@ -193,8 +193,8 @@ class Run:
             self._evaluation = self.step, self._evaluate()
         return self._evaluation[1]
 
-    def log(self, metrics: dict[str, Any], prefix: str = "") -> None:
-        """Add to this step's line of metrics.jsonl. A name that is logged again gets the mean.
+    def log(self, metrics: dict[str, Any], prefix: str = "", mean: bool = False) -> None:
+        """Add to this step's line of metrics.jsonl. Only with `mean` may a name come again.
 
         With a prefix, they are held-out figures: they are shown, and `seconds` doesn't count them.
         """
@@ -202,8 +202,11 @@ class Run:
             self._line |= {"step": self.step, "seconds": time.monotonic() - self._started}
         numbers = {prefix + name: _number(name, value) for name, value in metrics.items()}
         for name, number in numbers.items():
-            (logged := self._logged[name]).append(number)
-            self._line[name] = fmean(logged) if logged[1:] and not prefix else number
+            if name in self._line and not prefix and not (mean and name in self._averaged):
+                raise UserError(f"the metric {name!r} is logged already: give yours another name")
+            if mean:
+                self._averaged[name].append(number)
+            self._line[name] = fmean(self._averaged[name]) if mean else number
         if prefix:
             names = [name for name in numbers if name.removesuffix("_error") == name]
             say(f"Step {self.step}: " + ", ".join(f"{n} {shown(numbers, n)}" for n in names))
@@ -263,7 +266,7 @@ class Run:
 
     def _write_line(self) -> None:
         line, self._line = self._line, {}
-        self._logged.clear()
+        self._averaged.clear()
         if line:  # JSON has no NaN
             self.append(
                 "metrics.jsonl", [{k: v if math.isfinite(v) else None for k, v in line.items()}]
