@@ -9,7 +9,7 @@ is right if a healthy task finishes with a trained policy as best/, or a collaps
 import io
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ class Task:
     teacher: Callable[[int, Random], str]  # from a question's number to an answer
     reward: str
     flags: str = ""
-    questions: range = NUMBERS
+    questions: Sequence[int] = NUMBERS
 
 
 def truth(number: int) -> str:
@@ -135,6 +135,9 @@ def yes(responses):
 TASKS = {
     "the right word": Task(True, chatty, "one_word"),
     "the right word, from a teacher who guesses": Task(True, guessing, "one_word"),
+    "the right word, which is seldom yes": Task(
+        True, chatty, "one_word", questions=[*range(0, 480, 2), *range(1, 20, 2)]
+    ),
     "the right JSON": Task(True, chatty, "right_json"),
     # These two pay for any answer, and at a higher rate, noise can wash the right ones out.
     "any JSON": Task(True, chatty, "any_json", "--lr 3e-4"),

@@ -349,3 +349,25 @@ def test_an_empty_row_is_scored_in_its_place_and_counted_in_training(name, tiny,
     assert [line["reward"] for line in lines] == [-1, 0, -2]
     train("sft", model=tiny, data=path, out=tmp_path / "run")
     assert "2 rows; 1 dropped: the row is empty" in capsys.readouterr().err
+
+
+@given(st.integers(2, 12), st.integers(0, 99))
+def test_a_fifth_of_a_few_rows_is_never_most_of_them(rows, seed):
+    assert 1 <= len(split_by_text([(n,) for n in range(rows)], 0.2, seed)) <= rows // 2
+
+
+def test_an_empty_object_is_scored_in_its_place(tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", [{}, {"prompt": "a", "response": "e"}])
+    lines = tool(capsys, "score", reward=reward_function("short"), data=path)
+    assert [line["reward"] for line in lines] == [0, -1]
+
+
+def test_the_shuffled_split_of_stored_runs_tells_prompts_apart_by_their_spaces(tiny, tmp_path):
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": p, "completion": "x"} for p in ("a", " a", "b")]
+    )
+    counts = set()
+    for seed in range(8):
+        cfg = TrainSettings(model="", data=[str(path)], split="shuffle", seed=seed)
+        counts.add(len(load_rows(cfg, load_tokenizer(tiny), "completion").held_out))
+    assert counts == {1}

@@ -178,3 +178,22 @@ def test_a_small_file_gets_more_epochs(rows, steps, tmp_path):
     flags = words(model=fixed_policy(tmp_path / "m", [0] * 4), data=data, out=tmp_path / "run")
     main(["sft", *flags, "--batch-size", "1"])
     assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == steps
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows"), [({}, 5), ({"max_length": 2048}, 3), ({"window": 513}, 10)]
+)
+def test_a_text_file_is_cut_into_short_windows_however_long_the_context(
+    flags, rows, tmp_path, capsys
+):
+    model = fixed_policy(tmp_path / "m", [0] * 4, context=8192)
+    (tmp_path / "a.txt").write_text("abc" * 1700)
+    train("sft", model=model, data=tmp_path / "a.txt", out=tmp_path / "run", steps=1, **flags)
+    assert f"a.txt: {rows} rows" in capsys.readouterr().err
+
+
+def test_the_response_limit_leaves_room_for_the_held_out_prompts_too(letters, tmp_path):
+    job = {"model": fixed_policy(tmp_path / "m", [-99, 0, 0, 0]), "data": letters}
+    job["eval_data"] = write_jsonl(tmp_path / "b.jsonl", [{"prompt": "abcab"}])
+    assert ppo(tmp_path / "run", **job, reward=reward_function("vowels"))["max_new_tokens"] == 27
+    assert (tmp_path / "run/best").exists()

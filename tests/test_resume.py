@@ -284,6 +284,7 @@ def test_out_and_resume_are_enough_from_any_folder(command, job, tmp_path, monke
     job |= {"seed": 3, "eval_fraction": 0.3}
     if command == "ppo":
         job["reward"] = shutil.copy(ROOT / "tests/reward_functions.py", ".") + ":vowels"
+        job["reward_tokenizer"] = "m"
     train(command, **job, out=tmp_path / "whole")
     interrupt(capsys, command, 5, signal.SIGHUP, **job, out=tmp_path / "run")
     monkeypatch.chdir("run")
@@ -296,7 +297,8 @@ def test_a_finished_run_is_left_alone_or_given_more_steps(command, job, tmp_path
     job |= {"lr_decay": "none", "warmup": 0, "lora_rank": 2 * (command == "rm")}
     out = tmp_path / "run"
     train(command, **job | {"steps": 4}, out=out)
-    (out / "model/README.md").write_text("mine")
+    for name in (added := ("README.md", "model-int8.safetensors")):
+        (out / "model" / name).write_text("mine")
     edit_json(out / "model/config.json", mine=True)
     again = [command, "--out", str(out), "--resume"]
     main(again)
@@ -304,7 +306,7 @@ def test_a_finished_run_is_left_alone_or_given_more_steps(command, job, tmp_path
     assert "has done 4 steps" in failure(capsys, main, [*again, "--steps", "3"])
 
     main([*again, "--steps", "12"])
-    assert (out / "model/README.md").read_text() == "mine"
+    assert all((out / "model" / name).read_text() == "mine" for name in added)
     train(command, **job, out=tmp_path / "whole")
     assert_identical(tmp_path / "whole", out)
 
@@ -351,3 +353,13 @@ def test_a_bug_in_an_export_is_not_told_as_a_full_disk(job, tmp_path):
 
     with pytest.raises(TypeError):
         train_watched("sft", at_start=plant, **job, out=tmp_path / "run")
+
+
+def test_a_copy_of_the_working_folder_uses_its_own_files(job, tmp_path, monkeypatch, capsys):
+    (tmp_path / "a").mkdir()
+    monkeypatch.chdir(tmp_path / "a")
+    failure(capsys, train, "ppo", **job, reward=failing_reward(Path(), 4), out=Path("run"))
+    monkeypatch.chdir(shutil.copytree(tmp_path / "a", tmp_path / "b"))
+    Path("broken").unlink()
+    main(["ppo", "--out", "run", "--resume"])
+    assert len(read_jsonl(Path("run/metrics.jsonl"))) == 12

@@ -6,9 +6,10 @@ and the losses that it logged when it went on. Never remake these files: migrate
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, read_jsonl, train
+from helpers import ROOT, failure, read_jsonl, train
 
 from minirlhf.commands import main
 from minirlhf.common.hub import OPENINGS
@@ -44,3 +45,20 @@ def test_a_film_run_resumes_from_an_installation_that_is_gone(tiny, tmp_path):
     old.unlink()
     main(["ppo", "--out", str(tmp_path / "run"), "--resume", "--steps", "3"])
     assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 3
+
+
+def test_a_stored_run_can_be_resumed_again_before_it_has_saved(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    again = ["ppo", "--out", "ppo-defaults", "--resume"]
+    (spec,) = json.loads(Path("ppo-defaults/config.json").read_text())["reward"]
+    file, name = Path(spec.partition(":")[0]), spec.partition(":")[2]
+    whole = file.read_text()
+    file.write_text(  # it scores the starting samples, and fails in the first step
+        f"{whole}\nreal, calls = {name}, [0]\n"
+        f"def {name}(prompts, responses): return calls.pop() or real(prompts, responses)\n"
+    )
+    assert "IndexError" in failure(capsys, main, again)
+    file.write_text(whole)
+    main(again)
+    losses = [line["loss"] for line in read_jsonl(Path("ppo-defaults/metrics.jsonl"))]
+    assert losses == pytest.approx(CASES["ppo-defaults"]["losses"], abs=1e-4)

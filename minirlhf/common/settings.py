@@ -12,6 +12,7 @@ from minirlhf.common.hub import OPENINGS
 
 LORA_RATE = 10  # adapters start from nothing, and want a rate this many times higher
 LONGEST_ROW = 32768  # tokens, by default
+WINDOW = 1024
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
 ROLLOUT_STEPS = 100
 
@@ -86,6 +87,11 @@ class TrainSettings(OptimizerSettings, Settings):
     batch_size: int = flag(16, "rows in a step, over all processes", above=0)
     lr: float = learning_rate(5e-5, 1e-6)
     max_length: int = flag(CHOSEN, LENGTH_HELP, at_least=2)
+    window: int = flag(
+        CHOSEN,
+        f"tokens in a piece of a .txt file (default: --max-length, or {WINDOW:,})",
+        at_least=2,
+    )
     seed: int = flag(0, "fixes the split, the order of rows and all sampling", at_least=0)
     eval_data: list[str] = flag([], "held-out files, in place of a split", on_resume="files")
     eval_fraction: float = flag(
@@ -125,7 +131,7 @@ class TrainSettings(OptimizerSettings, Settings):
             if spec.init and spec.name in stored and spec.name not in given:
                 value, kind = stored[spec.name], spec.metadata.get("on_resume")
                 if kind in ("files", "model", "reward") or spec.name == "reward_tokenizer":
-                    value = previous.located(value, stored.get("directory"))
+                    value = previous.located(value, stored, given["out"])
                 path = value is not None and Path in (hints[spec.name], *get_args(hints[spec.name]))
                 given[spec.name] = Path(value) if path and isinstance(value, str) else value
         return given
@@ -134,6 +140,8 @@ class TrainSettings(OptimizerSettings, Settings):
         super().__post_init__()
         if self.steps and self.epochs:
             raise UserError("--steps and --epochs both set the length of the run: give one")
+        # A book is cut anyway, and a row, which is never split between passes, must fit in memory.
+        self.window = self.window or self.max_length or WINDOW
 
 
 @dataclass(kw_only=True)

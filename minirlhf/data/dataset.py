@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -22,6 +22,7 @@ from minirlhf.data.encode import (
     keys_of,
     prompt_room,
 )
+from minirlhf.data.files import format_of
 from minirlhf.data.records import EMPTY, Need, Record, read_records
 from minirlhf.data.split import Keys, share_for, split_by_shuffle, split_by_text
 from minirlhf.tokenizer import Tokenizer
@@ -75,8 +76,8 @@ def load_rows(
     """Completions or pairs, from --data and --eval-data. `scored` is for a reward model."""
 
     def read(files: Sequence[str], notes: Counter[str]) -> Rows:
-        records = _records(files, need, cfg, tokenizer, notes)
-        return Rows(encode_rows(records, tokenizer, _limit(cfg, tokenizer), scored, notes))
+        records = partial(_records, need=need, cfg=cfg, tokenizer=tokenizer, notes=notes)
+        return _encoded(files, records, cfg, tokenizer, scored, notes)
 
     def ids(rows: Rows) -> Iterator[Keys]:
         for number in range(len(rows)):
@@ -109,7 +110,7 @@ def load_queries(cfg: RolloutSettings, tokenizer: Tokenizer, group: int = 1) -> 
         return encode_queries(_records(files, "prompt", cfg, tokenizer, notes), tokenizer)
 
     def keys(queries: list[Query]) -> list[Keys]:
-        return [keys_of(query.record)[:2] for query in queries]
+        return [keys_of(query.record)[:3] for query in queries]
 
     def ids(queries: list[Query]) -> Iterator[Keys]:
         return ((hash(tuple(cut_middle(query.ids, room))),) for query in queries)
@@ -159,8 +160,8 @@ def load_texts(
     if not files:
         return None
     notes: Counter[str] = Counter()
-    records = read_records(files, "completion", [], notes)
-    rows = Rows(encode_rows(records, tokenizer, _limit(cfg, tokenizer), False, notes))
+    records = partial(read_records, need="completion", notes=notes)
+    rows = _encoded(files, records, cfg, tokenizer, False, notes)
     report(files, len(rows), notes)
     size = math.ceil(tokens * len(rows) / len(rows.ids))
     return Data(rows, range(len(rows)), [], size, cfg.seed, always_full=True)
@@ -168,6 +169,24 @@ def load_texts(
 
 def _limit(cfg: TrainSettings, tokenizer: Tokenizer) -> int:
     return min(cfg.max_length or tokenizer.context, tokenizer.context)
+
+
+def _encoded(
+    files: Sequence[str],
+    records: Callable[[Sequence[str]], Iterator[Record]],
+    cfg: TrainSettings,
+    tokenizer: Tokenizer,
+    scored: bool,
+    notes: Counter[str],
+) -> Rows:
+    def limit_of(name: str) -> int:
+        return min(_limit(cfg, tokenizer), cfg.window if format_of(name) == ".txt" else 2**62)
+
+    return Rows(
+        row
+        for limit, names in groupby(files, limit_of)
+        for row in encode_rows(records(list(names)), tokenizer, limit, scored, notes)
+    )
 
 
 def _records(
@@ -239,13 +258,13 @@ def _load(
             used = {keys[n][0] for n in held[:cap]}
             held = [n for n in held if keys[n][0] in used]
     else:
-        by_ids = [(key[0], *ids) for key, ids in zip(keys, ids_in(items), strict=True)]
+        by_ids = [(key[1], *ids) for key, ids in zip(keys, ids_in(items), strict=True)]
         held = split_by_shuffle(by_ids, cfg.eval_fraction, cap, cfg.seed)
     data.train = np.setdiff1d(data.train, held).tolist()
     data.held_out = [items[n] for n in held[:cap]]
     if not held:
         say("Too few distinct rows to hold any out: give --eval-data to evaluate.")
-    elif {keys[n][1] for n in held} & {keys[n][1] for n in data.train}:
+    elif {keys[n][2] for n in held} & {keys[n][2] for n in data.train}:
         say("There are too few prompts to hold whole ones out, so the split is by distinct row.")
     return data
 

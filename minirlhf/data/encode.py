@@ -58,6 +58,7 @@ def keys_of(record: Record) -> Keys:
     """From its text, and from none that only some trainers read."""
     return (
         digest(record.opening.strip()),
+        digest(record.opening),
         digest(record.prompt),
         digest(record.prompt, *record.responses[:1]),
     )
@@ -98,7 +99,7 @@ def encode_rows(
             if record.document:  # in windows that overlap by the one token that isn't predicted
                 for start in range(0, len(row.prompt) - 1, limit - 1):
                     window = list(row.prompt[start : start + limit])
-                    yield Row(window[:1], [window[1:]], None, record.columns), (digest(window),) * 3
+                    yield Row(window[:1], [window[1:]], None, record.columns), (digest(window),) * 4
                 continue
             fitted = fit(row, limit, scored)
             if len(row.responses) == 2 and fitted.responses[0] == fitted.responses[1]:

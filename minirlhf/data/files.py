@@ -25,10 +25,14 @@ class BrokenRow(Exception):
     """Raised with the line and what is wrong there."""
 
 
+def format_of(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
 def read_rows(name: str, whole_text: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields ("file, line N", row). A .txt file is a row per line, or one if `whole_text`."""
     path = hub.data_file(name)
-    kind = Path(name.lower().removesuffix(".gz")).suffix
+    kind = format_of(name)
     if kind not in FORMATS:
         raise UserError(f"{name}: a data file's name must end in one of {', '.join(FORMATS)}")
     unit = "row" if kind == ".parquet" else "line"

@@ -81,6 +81,8 @@ def to_record(row: dict[str, Any], need: Need, renames: dict[str, str] | None = 
     blank = all(value in (None, "") for value in row.values())
     if blank and need != "any":
         raise Unusable(EMPTY)
+    if not row:
+        return Record("", ("",), (True,))
     fields = Fields(row, renames or {})
     pair = need == "pair" or (need == "any" and "rejected" in fields)
     if blank and pair:  # a lone response is still scored, so that scores line up with rows

@@ -7,7 +7,8 @@ from hashlib import blake2b
 
 import numpy as np
 
-Keys = tuple[int, ...]  # digests of ever more of a row: its opening, its prompt, all of it
+# Digests of ever more of a row: its opening without and with outer spaces, its prompt, all of it.
+Keys = tuple[int, ...]
 
 
 def digest(*parts: object) -> int:
@@ -26,7 +27,8 @@ def split_by_text(keys: Sequence[Keys], fraction: float, seed: int) -> list[int]
     So every trainer holds out the same rows of a file, whichever others it drops. The text is the
     least of the row that few others share, and the rows that do share it stay together.
     """
-    most = min(2 * math.ceil(fraction * len(keys)), len(keys) - 1)
+    wanted = math.ceil(fraction * len(keys))
+    most = min(2 * wanted, max(wanted, len(keys) // 2), len(keys) - 1)
     sizes = Counter(part for key in keys for part in enumerate(key))
     groups = defaultdict(list)
     for number, key in enumerate(keys):

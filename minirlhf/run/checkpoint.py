@@ -1,6 +1,7 @@
 """The checkpoint file, and writing files so that a crash leaves either the old or the new."""
 
 import os
+import re
 import shutil
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from minirlhf.common.console import UserError
 from minirlhf.common.errors import system_error
 
 FORMAT = 1
+WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")  # an export's own
 NUMPY = "__numpy__"  # the one key of a dict that stands for an array or a NumPy number
 
 
@@ -49,7 +51,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def carry_over(old: Path, new: Path) -> None:
     """Copy what the user has added to an export, such as a model card, to its successor."""
     for path in old.iterdir() if old.is_dir() else []:
-        if not path.match("model*.safetensors*") and not (new / path.name).exists():
+        if not WEIGHTS.fullmatch(path.name) and not (new / path.name).exists():
             if path.is_dir() and not path.is_symlink():
                 shutil.copytree(path, new / path.name, symlinks=True)
             else:

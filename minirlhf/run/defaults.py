@@ -69,7 +69,8 @@ def suit_answers(
         return
     limit = min(cfg.max_length, tokenizer.context)
     prompts = [data.items[number].ids for number in data.train]
-    room = room_to_respond([len(ids) for ids in prompts if len(ids) < limit] or [limit], limit)
+    lengths = [len(ids) for ids in prompts + [query.ids for query in data.held_out]]
+    room = room_to_respond([length for length in lengths if length < limit] or [limit], limit)
     needed = room
     if prompts := [ids for ids in prompts if len(ids) + room <= limit]:
         say("Sampling the starting model, to see how long its answers are.")

@@ -102,7 +102,11 @@ class Guard:
         gap = (first - crossed).where((first - crossed).abs() > 1e-5 * first.abs().max(), 0)
         # A policy that has the form of an answer may still be finding which goes with which.
         moved, noise = (x.square().mean().sqrt() for x in (gap, first - again))
-        return _above_0(gap) or bool(moved > max(self.start.scores.std() / 2, 2 * noise))
+        # Where one answer is rare, most swaps change nothing, and only the others tell.
+        told = gap[gap != 0]
+        return (len(told) > 4 and _above_0(told)) or bool(
+            moved > max(self.start.scores.std() / 2, 2 * noise)
+        )
 
     def _beats_silence(self, rollout: Rollout) -> bool:
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf import distributed
-from minirlhf.common import hub
+from minirlhf.common import hub, previous
 from minirlhf.common.console import UserError
 from minirlhf.common.flags import default_of, option
 from minirlhf.common.settings import TrainSettings
@@ -36,6 +36,11 @@ def differences(cfg: TrainSettings, before: Description, now: Description) -> di
             for reward in was if kind == "reward" else []:  # older runs have these in full
                 known = known if model_in(reward) else known.replace(reward, _placeless(reward))
             if known != now["fingerprints"][name]:
+                found[name] = f"{option(name)} is not what it was"
+        elif name == "reward_tokenizer":
+            if was != now[name] and previous.located(was, before) != previous.located(
+                now[name], now
+            ):
                 found[name] = f"{option(name)} is not what it was"
         elif kind != "free" and was != now[name]:
             found[name] = f"{option(name)} was {was} and is now {now[name]}"

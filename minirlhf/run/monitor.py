@@ -31,7 +31,7 @@ from minirlhf.tokenizer.chat import plain_text
 # (model, prompts, random draws, responses to each prompt) -> their rollout
 Respond = Callable[[Transformer, Sequence[Query], torch.Generator, int], Rollout]
 SHOWN = 6  # responses of each evaluation that are logged
-EVIDENCE = 128  # responses on which a policy is found to have collapsed
+EVIDENCE = 64, 512  # prompts on which a suspect is tried, and tried again for a rare answer
 
 
 class Monitor:
@@ -125,16 +125,19 @@ class Monitor:
 
     def _sample(self, model: Transformer, size: int = 0, group: int = 1) -> Measured:
         """Always the same prompts and draws: a policy that hasn't changed can't seem to have."""
-        size = size or min(max(4 * self.cfg.batch_size, 32), EVIDENCE)  # about a step's cost
+        size = size or min(max(4 * self.cfg.batch_size, 32), 128)  # about a step's cost
         prompts = replace(self.data, batch_size=size).batch(1)
         return self._measure(model, prompts, 1, group)
 
     def _judge(self, name: str, part: float = 1.0) -> dict[str, str]:
         """The ways in which a model has collapsed, if any."""
-        rollout = self._sample(self.models[name])
-        if not (signs := self._signs(rollout, part)):
-            return {}
-        return self.guard.upheld(signs, self._sample(self.models[name], EVIDENCE // 2, group=2))
+        signs = self._signs(self._sample(self.models[name]), part)
+        for prompts in EVIDENCE:
+            if signs:
+                signs = self.guard.upheld(signs, self._sample(self.models[name], prompts, group=2))
+            if signs.keys() - {"sameness", "length collapse"}:  # which no rare answer explains
+                break
+        return signs
 
     def _evaluate(self, names: list[str]) -> None:
         """Every model and step gets the same random draws, so differences are the models'."""
