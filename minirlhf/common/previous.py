@@ -14,12 +14,11 @@ def migrated(config: dict[str, Any]) -> dict[str, Any]:
     """With what the run did, wherever it was stored before there was a flag to say so."""
     if "fingerprints" not in config:  # it is no run
         return {}
-    unstated: dict[str, Any] = {"adam_eps": 1e-5, "split": "shuffle"}
-    config = unstated | {"window": config.get("max_length")} | config
+    config = {"adam_eps": 1e-5, "split": "shuffle", "window": config.get("max_length"), **config}
     if not config.get("steps") and not config.get("epochs"):
         config["epochs"] = 1
     if "ppo_epochs" in config:
-        config = {"long_prompts": "cut", "hold_length": False} | config
+        config = {"long_prompts": "cut", "hold_length": False, **config}
         if config.get("kl_coef", 0) is None:
             config["kl_coef"] = 0.25 / (config["kl_target"] or 5) ** 0.5
         # The film openings came with the installation that made the run, and this has its own.
