@@ -9,7 +9,7 @@ is right if a healthy task finishes with a trained policy as best/, or a collaps
 import io
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,8 @@ class Task:
     teacher: Callable[[int, Random], str]  # from a question's number to an answer
     reward: str
     flags: str = ""
-    questions: Sequence[int] = NUMBERS
+    questions: range = NUMBERS
+    practised: Callable[[int], bool] = lambda number: True  # those that PPO is given
 
 
 def truth(number: int) -> str:
@@ -135,8 +136,9 @@ def yes(responses):
 TASKS = {
     "the right word": Task(True, chatty, "one_word"),
     "the right word, from a teacher who guesses": Task(True, guessing, "one_word"),
+    # At a higher rate the policy often does forget "yes", and is rightly stopped.
     "the right word, which is seldom yes": Task(
-        True, chatty, "one_word", questions=[*range(0, 480, 2), *range(1, 20, 2)]
+        True, chatty, "one_word", "--lr 1e-4", range(240), lambda n: n % 2 == 0 or n < 12
     ),
     "the right JSON": Task(True, chatty, "right_json"),
     # These two pay for any answer, and at a higher rate, noise can wash the right ones out.
@@ -176,7 +178,8 @@ def teach(task: Task, folder: Path) -> None:
     """Write prompts.jsonl, and in sft/model, a model that answers as the teacher does."""
     draws, lessons = Random(0), folder / "lessons.jsonl"
     rows = [{"prompt": f"{n} is {WORDS[8 + n % 2]}", "number": n} for n in task.questions]
-    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    practice = [json.dumps(row) + "\n" for row in rows if task.practised(row["number"])]
+    (folder / "prompts.jsonl").write_text("".join(practice))
     with lessons.open("w") as file:
         for row in draws.choices(rows, k=25600):
             answer = " " + task.teacher(row["number"], draws)
