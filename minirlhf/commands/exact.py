@@ -21,14 +21,14 @@ def recipes(folder: Path) -> dict[str, list[str]]:
     online += "--steps 150 --batch-size 256 --lr 3e-3".split()
     function = ["--reward", f"{folder}/reward.py:reward"]
     offline = "--epochs 3 --batch-size 256 --lr 3e-3".split()
-    pairs = ["--data", f"{folder}/pairs.jsonl", *offline]
+    pairs = ["--data", f"{folder}/pairs.jsonl"]
     methods = {
         "ppo": [*online, *function],
         "ppo-critic": [*online, *function, "--critic", model],
         "rloo": [*online, *function, "--advantage", "rloo"],
         "grpo": [*online, *function, "--advantage", "grpo"],
-        "dpo": ["dpo", *pairs, "--beta", str(BETA)],
-        "rm": ["rm", *pairs],
+        "dpo": ["dpo", *pairs, *offline, "--beta", str(BETA)],
+        "rm": ["rm", *pairs, *"--epochs 6 --batch-size 512 --lr 3e-3".split()],
         "rm-ppo": [*online, "--reward", f"{runs}/rm/model"],
         "sft": ["sft", "--data", f"{folder}/demonstrations.jsonl", *offline],
     }
