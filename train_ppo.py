@@ -134,7 +134,8 @@ def train(cfg: Config, run: Run) -> None:
         # 1. Sample responses from the policy.
         draws = generator(cfg.seed, step)
         rollout = respond(policy, prompts.batch(step), draws, cfg.group)
-        rows, mask, lengths = rollout.rows, rollout.mask.to(workers.device), rollout.mask.sum(-1)
+        rows, mask = rollout.rows, rollout.mask.to(workers.device)  # [responses, time]
+        lengths = mask.sum(-1).cpu()
 
         # 2. Score them. A reward server works while the two passes run.
         scoring = reward.start(rollout.samples)

@@ -125,10 +125,7 @@ def load_queries(cfg: RolloutSettings, tokenizer: Tokenizer, group: int = 1) -> 
 
 def make_room(data: Data[Query], cfg: RolloutSettings, tokenizer: Tokenizer, new: int) -> None:
     """Drop the prompts with no room for `new` tokens: without its middle, a question is another."""
-    room, cut = (
-        prompt_room(tokenizer, _limit(cfg, tokenizer), new),
-        cfg.long_prompts == "cut",
-    )
+    room, cut = prompt_room(tokenizer, _limit(cfg, tokenizer), new), cfg.long_prompts == "cut"
     queries = [data.items[number] for number in range(len(data.items))]
     used = {id(query): query for query in (*(queries[n] for n in data.train), *data.held_out)}
     if long := sum(len(query.ids) > room for query in used.values()):

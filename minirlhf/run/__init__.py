@@ -166,9 +166,8 @@ class Run:
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
                 if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                    self._scopes.callback(
-                        signal.signal, number, signal.signal(number, self._on_signal)
-                    )
+                    before = signal.signal(number, self._on_signal)
+                    self._scopes.callback(signal.signal, number, before)
         self._saved_at = time.monotonic()
         if self._line:  # the run was stopped between a step and the end of its review
             self._end_step(copy=False)

@@ -25,9 +25,8 @@ def evaluate(
             totals = values.where(batch.mask, 0).sum(-1) if values.ndim == 2 else values
             mine.append((name, torch.stack([totals.float(), counts.float()])))
     sums = defaultdict(list)
-    distributed.gather(
-        None
-    )  # before waiting for a GPU: gloo notices a dead process, and NCCL hangs
+    # Meet on the CPU before waiting for a GPU: gloo notices a dead process. NCCL hangs.
+    distributed.gather(None)
     for theirs in distributed.gather([(name, part.cpu()) for name, part in mine]):
         for name, part in theirs:
             sums[name].append(part)

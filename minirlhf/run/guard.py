@@ -104,9 +104,8 @@ class Guard:
         moved, noise = (x.square().mean().sqrt() for x in (gap, first - again))
         # Where one answer is rare, most swaps change nothing, and only the others tell.
         told = gap[gap != 0]
-        return (len(told) > 4 and _above_0(told)) or bool(
-            moved > max(self.start.scores.std() / 2, 2 * noise)
-        )
+        moved_far = bool(moved > max(self.start.scores.std() / 2, 2 * noise))
+        return moved_far or (len(told) > 4 and _above_0(told))
 
     def _beats_silence(self, rollout: Rollout) -> bool:
         try:

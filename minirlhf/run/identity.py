@@ -38,9 +38,8 @@ def differences(cfg: TrainSettings, before: Description, now: Description) -> di
             if known != now["fingerprints"][name]:
                 found[name] = f"{option(name)} is not what it was"
         elif name == "reward_tokenizer":
-            if was != now[name] and previous.located(was, before) != previous.located(
-                now[name], now
-            ):
+            then, here = previous.located(was, before), previous.located(now[name], now)
+            if was != now[name] and then != here:
                 found[name] = f"{option(name)} is not what it was"
         elif kind != "free" and was != now[name]:
             found[name] = f"{option(name)} was {was} and is now {now[name]}"

@@ -53,7 +53,7 @@ class Monitor:
         self.respond, self.reward, self.reference = respond, reward, reference
         self.models = {"start": start, "policy": policy} | ({"ema": ema.average} if ema else {})
         self.cfg: Any = run.cfg  # RolloutSettings, with the script's `kl_target` if it has one
-        self.start = self._sample(start)
+        self.start = self._measure(start, self._sample(start))
         self._describe_start()
         self.guard = Guard(self.start, reward)
         self.lengths = LengthWatch(median(map(len, self.start.responses)))
@@ -112,10 +112,7 @@ class Monitor:
     def _signs(self, rollout: Measured, part: float = 1.0) -> dict[str, str]:
         return self.guard.signs(rollout, getattr(self.cfg, "kl_target", 0), part)
 
-    def _measure(
-        self, model: Transformer, queries: Sequence[Query], key: int, group: int
-    ) -> Measured:
-        rollout = self.respond(model, queries, generator(self.data.seed, 0, key), group)
+    def _measure(self, model: Transformer, rollout: Rollout) -> Measured:
         scoring, temperature = self.reward.start(rollout.samples), self.cfg.temperature
         logp = {  # one pass, if the model is the reference
             m: self.run.workers.infer(partial(logprobs, m, temperature=temperature), rollout.rows)
@@ -123,18 +120,21 @@ class Monitor:
         }
         return Measured.by(replace(rollout, rewards=scoring()), logp[model], logp[self.reference])
 
-    def _sample(self, model: Transformer, size: int = 0, group: int = 1) -> Measured:
+    def _sample(self, model: Transformer, size: int = 0, group: int = 1) -> Rollout:
         """Always the same prompts and draws: a policy that hasn't changed can't seem to have."""
         size = size or min(max(4 * self.cfg.batch_size, 32), 128)  # about a step's cost
         prompts = replace(self.data, batch_size=size).batch(1)
-        return self._measure(model, prompts, 1, group)
+        return self.respond(model, prompts, generator(self.data.seed, 0, 1), group)
 
     def _judge(self, name: str, part: float = 1.0) -> dict[str, str]:
         """The ways in which a model has collapsed, if any."""
-        signs = self._signs(self._sample(self.models[name]), part)
+        model = self.models[name]
+        signs = self._signs(self._measure(model, self._sample(model)), part)
         for prompts in EVIDENCE:
             if signs:
-                signs = self.guard.upheld(signs, self._sample(self.models[name], prompts, group=2))
+                rollout = self._sample(model, prompts, group=2)  # the guard reads no log-probs here
+                rollout.rewards = self.reward.start(rollout.samples)()
+                signs = self.guard.upheld(signs, rollout)
             if signs.keys() - {"sameness", "length collapse"}:  # which no rare answer explains
                 break
         return signs
@@ -144,7 +144,8 @@ class Monitor:
         queries, fit = self.data.held_out, []
         group = round(HELD_OUT_PROMPTS / len(queries))
         for name in ["start"] * (not self.latest) + names:
-            rollout = self._measure(self.models[name], queries, 2, group)
+            model, draws = self.models[name], generator(self.data.seed, 0, 2)
+            rollout = self._measure(model, self.respond(model, queries, draws, group))
             figures = self._record(name, rollout, group)
             if name != "start" and "policy" in names:
                 self.run.log(figures, "eval_" if name == "policy" else f"eval_{name}_")
