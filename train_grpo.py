@@ -6,7 +6,7 @@
 docs/papers.md has each recipe's equation. Only RLOO's gradient is that of E[score] - beta KL.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -90,23 +90,27 @@ def train(cfg: Config, run: Run) -> None:
     def informative(rollout: Rollout) -> Rollout:
         return rollout.filter(shaped(rollout).any(-1).repeat_interleave(group))
 
-    def passes(rollout: Rollout) -> tuple[Tensor, Tensor | None]:
-        def under(model: Transformer) -> Tensor:
-            forward = partial(logprobs, model, temperature=cfg.temperature)
-            return workers.infer(forward, rollout.rows)
+    def passes(rollout: Rollout) -> tuple[Tensor | None, Tensor | None]:
+        """Log-probs under the policy that sampled and under the reference, if they are needed."""
+        fixed = reference and partial(logprobs, reference, temperature=cfg.temperature)
+        ref_logp = workers.infer(fixed, rollout.rows) if fixed else None
+        return None if at_once else forward.infer(rollout.rows, cfg.minibatches == 1), ref_logp
 
-        return under(policy), under(reference) if reference else None
-
-    monitor = Monitor(run, prompts, tokenizer, respond, reward, policy, policy, reference)
+    start = policy if cfg.reference or not reference else reference
+    monitor = Monitor(run, prompts, tokenizer, respond, reward, policy, start, reference)
     scale = ppo.RewardScale.fit(monitor.start.scores) if cfg.normalize_reward else ppo.RewardScale()
-    optimizer, loss = run.optimizer(prompts, policy), partial(grpo_loss, cfg, policy)
+    optimizer = run.optimizer(prompts, policy)
+    forward = script.Passes(partial(logprobs, policy, temperature=cfg.temperature), optimizer)
+    loss, kl_in_reward = partial(grpo_loss, cfg, forward), cfg.recipe == "rloo" and cfg.kl_coef
+    # In a single update, the policy in the loss is the one that sampled, and needs no other pass.
+    at_once = cfg.ppo_epochs * cfg.minibatches == 1 and not cfg.resample and not kl_in_reward
     run.begin(prompts, optimizer, scale=scale, monitor=monitor)
 
     for step in run.steps():
         # 1. Sample a group of responses to each prompt, and score them.
         draws = generator(cfg.seed, step)
         rollout = sampled = scored(prompts.batch(step), draws)
-        old_logp, ref_logp = measured = passes(sampled)
+        old_logp, ref_logp = logp, sampled_ref_logp = passes(sampled)
 
         # 2. A group of equal scores teaches nothing. DAPO fills its place from further batches.
         kept, again = informative(sampled), 0
@@ -118,8 +122,9 @@ def train(cfg: Config, run: Run) -> None:
             old_logp, ref_logp = passes(rollout)
 
         # 3. Judge each response against its group.
-        ref_logp = old_logp if ref_logp is None else ref_logp  # beta is then 0
-        kl = ppo.response_kl(old_logp, ref_logp, rollout.mask.to(workers.device))
+        kl = torch.zeros(len(rollout.samples))
+        if old_logp is not None and ref_logp is not None:
+            kl = ppo.response_kl(old_logp.cpu(), ref_logp.cpu(), rollout.mask)
         advantages = estimate_advantages(cfg, shaped(rollout).to(kl), kl.view(-1, group))
 
         # 4. Update, on whole groups. Any tensor that grpo_loss needs is passed in here.
@@ -130,7 +135,8 @@ def train(cfg: Config, run: Run) -> None:
             for part in ppo.minibatches(len(rollout.rows), cfg.minibatches, cfg.ppo_epochs, draws):
                 run.log(optimizer.update(step, loss, rollout.rows, part, **given), mean=True)
         run.log({"kl_coef": cfg.kl_coef, "tied_fraction": tied})
-        monitor.after_step(sampled, *measured)  # metrics, the guard and evaluation
+        logp = forward.recall(sampled.rows) if logp is None else logp
+        monitor.after_step(sampled, logp, sampled_ref_logp)  # metrics, the guard and evaluation
     monitor.finish()
 
 
@@ -143,17 +149,18 @@ def estimate_advantages(cfg: Config, scores: Tensor, kl: Tensor) -> Tensor:
 
 def grpo_loss(
     cfg: Config,
-    policy: Transformer,
+    forward: Callable[[Batch], Tensor],
     batch: Batch,
-    old_logp: Tensor,  # this and the rest are already cut to the micro-batch
-    ref_logp: Tensor,
+    old_logp: Tensor | None,  # this and the rest are already cut to the micro-batch
+    ref_logp: Tensor | None,
     advantages: Tensor,
 ) -> dict[str, Tensor]:
     """One micro-batch. The optimiser takes the mean, over tokens or responses as the shape says."""
-    logp, mask = logprobs(policy, batch, cfg.temperature), batch.mask
+    logp, mask = forward(batch), batch.mask
+    old_logp = logp.detach() if old_logp is None else old_logp
     clipped_loss = ppo.sequence_policy_loss if cfg.recipe == "gspo" else ppo.policy_loss
     loss, clipped = clipped_loss(logp, old_logp, advantages[:, None], mask, cfg.clip, cfg.clip_high)
-    if cfg.kl_coef and cfg.recipe != "rloo":
+    if ref_logp is not None and cfg.recipe != "rloo":
         loss = loss + cfg.kl_coef * ppo.k3(logp, ref_logp).where(mask, 0)
     if cfg.recipe in ("grpo", "gspo"):  # a token of a short response counts for more
         loss = ppo.response_mean(loss, mask)

@@ -27,6 +27,7 @@ from minirlhf.model import Transformer
 from minirlhf.run.script import (
     CHOSEN,
     Monitor,
+    Passes,
     Query,
     Reward,
     Rollout,
@@ -129,7 +130,7 @@ def train(cfg: Config, run: Run) -> None:
     scale = ppo.RewardScale.fit(monitor.start.scores) if cfg.normalize_reward else ppo.RewardScale()
     if critic and (cfg.critic or cfg.standardize_head):
         critic.calibrate(workers, policy, monitor.start.rows)
-    length = monitor.start.metrics()["length"]
+    length = monitor.start.mask.sum(-1).double().mean().item()
     suit_reward(cfg, reward.learned, length)  # chooses --kl-coef, --kl-target and --hold-length
     horizon = cfg.kl_horizon or cfg.batch_size * max(10, prompts.steps / 20)
     kl = ppo.KLController(cfg.kl_coef, cfg.kl_target, horizon, cfg.kl_spring)
@@ -137,19 +138,22 @@ def train(cfg: Config, run: Run) -> None:
     optimizer = run.optimizer(prompts, policy, critic, peaks=[cfg.lr, cfg.critic_lr])
     run.begin(prompts, optimizer, ema=ema, kl=kl, hold=hold, scale=scale, monitor=monitor)
 
-    forward = partial(logprobs_and_values, cfg, policy, critic)
+    forward = Passes(partial(logprobs_and_values, cfg, policy, critic), optimizer)
+    reference_forward = partial(logprobs, reference, temperature=cfg.temperature)
     for step in run.steps():
         # 1. Sample responses from the policy.
         draws = generator(cfg.seed, step)
         rollout = respond(policy, prompts.batch(step), draws, cfg.group)
-        rows, mask = rollout.rows, rollout.mask.to(workers.device)  # [responses, time]
-        lengths = mask.sum(-1).cpu()
+        rows, mask = rollout.rows, rollout.mask  # [responses, time]
+        lengths = mask.sum(-1)
 
         # 2. Score them. A reward server works while the two passes run.
         scoring = reward.start(rollout.samples)
-        old = workers.infer(forward, rows)  # not the sampler's log-probs, which round differently
-        logp, values = old.unbind(-1)
-        ref_logp = workers.infer(partial(logprobs, reference, temperature=cfg.temperature), rows)
+        ref_logp = workers.infer(
+            reference_forward, rows
+        ).cpu()  # GAE's steps are too small for a GPU
+        old = forward.infer(rows, keep=cfg.minibatches == 1).cpu()
+        logp, values = old.unbind(-1)  # not the sampler's log-probs, which round differently
         rollout.rewards = scoring()
 
         # 3. Reward each token, and estimate how much better than expected it turned out.
@@ -157,7 +161,7 @@ def train(cfg: Config, run: Run) -> None:
         scores = scores.clamp(-cfg.score_clip, cfg.score_clip) if cfg.score_clip else scores
         scores += hold.bonus(lengths) if hold else 0
         scores -= cfg.unfinished_penalty * ~rollout.finished
-        scores = (scores.float() + cfg.length_bonus * lengths).to(workers.device)
+        scores = scores.float() + cfg.length_bonus * lengths
         rewards = ppo.token_rewards(scores, logp, ref_logp, mask, kl.coef)
         advantages, returns = estimate_advantages(cfg, rewards, values, mask)
 

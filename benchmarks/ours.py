@@ -14,6 +14,7 @@ from work import EPOCHS, GROUP, ONLINE, Clock, Work
 from minirlhf.common.settings import Settings
 from minirlhf.data.dataset import Data
 from minirlhf.distributed import generator
+from minirlhf.kernels.decoding import make_ready
 from minirlhf.pretrained import load_tokenizer
 from minirlhf.pretrained.loader import Loader
 from minirlhf.run import Run
@@ -57,7 +58,7 @@ def summary(profiler: profile, device: str) -> dict[str, object]:
 
 def sample(work: Work, settings: dict[str, object]) -> None:
     loader, tokenizer = Loader(Settings(**settings)), load_tokenizer(work.model)
-    model = loader.load_frozen(work.model)
+    model = make_ready(loader.load_frozen(work.model))  # as the `sample` command has it
     prompts = tokenizer.prompts([row["prompt"] for row in work.rows()])
     for step in timed(work, range(1, work.steps + 2)):
         batch = prompts[(step - 1) * work.batch : step * work.batch]

@@ -47,6 +47,7 @@ class Row:
 
 @dataclass
 class Batch:
+    rows: Sequence[Row]
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     attention: PackedAttention
@@ -65,7 +66,7 @@ class Batch:
 
     def take(self, whole: Tensor) -> Tensor:
         """This batch's part of a [responses] or [responses, time, ...] tensor of the whole."""
-        part = whole.to(self.index.device)[self.index]
+        part = whole.to(self.index.device, non_blocking=self.index.is_cuda)[self.index]
         return part[:, : self.mask.shape[1]] if whole.ndim > 1 else part
 
 
@@ -96,6 +97,7 @@ def pack(
     response_ids = [token for row in rows for response in row.responses for token in response]
     layout = [[len(row.prompt), *map(len, row.responses)] for row in rows]
     return Batch(
+        rows=rows,
         ids=tensor(ids),
         positions=tensor(positions),
         attention=PackedAttention(layout, tensor(positions)),
@@ -116,3 +118,16 @@ def trained_mask(rows: Sequence[Row]) -> Tensor:
     for line, marks in zip(mask, lines, strict=True):
         line[: len(marks)] = marks
     return torch.from_numpy(mask)
+
+
+def fill(numbers: Sequence[int], costs: Sequence[int], limit: int) -> list[list[int]]:
+    """Cut the numbers, in order, into groups that cost at most `limit`, or are a single item."""
+    groups: list[list[int]] = []
+    room = 0
+    for number in numbers:
+        if not groups or costs[number] > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(number)
+        room -= costs[number]
+    return groups

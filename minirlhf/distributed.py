@@ -8,8 +8,8 @@ statistics and the KL controller see the global batch without knowing that ranks
 import gc
 import importlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -18,13 +18,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minirlhf.batch import Batch, Row, pack
+from minirlhf.batch import Batch, Row, fill, pack
+from minirlhf.kernels.decoding import Decoding
 from minirlhf.model import Transformer
 from minirlhf.sampler import Sampling, generate
 
 T = TypeVar("T")
-# A token in the KV cache takes at most a sixteenth of the memory of one being trained on.
-CACHED_PER_TRAINED_TOKEN = 16
 
 
 def start() -> None:
@@ -89,25 +88,13 @@ def generator(*key: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
 
 
-def fill(numbers: Sequence[int], costs: Sequence[int], limit: int) -> list[list[int]]:
-    """Cut the numbers, in order, into groups that cost at most `limit`, or are a single item."""
-    groups: list[list[int]] = []
-    room = 0
-    for number in numbers:
-        if not groups or costs[number] > room:
-            groups.append([])
-            room = limit
-        groups[-1].append(number)
-        room -= costs[number]
-    return groups
-
-
 @dataclass
 class Workers:
     """Runs a model over a global batch: across the processes, and in each a part at a time."""
 
     device: torch.device
     micro_batch_tokens: int = 2048
+    decoding: Decoding = field(default_factory=Decoding)
 
     def micro_batches(self, rows: Sequence[Row], only: Sequence[int] | None = None) -> list[Batch]:
         """This process's share of the rows, or of those whose numbers are in `only`."""
@@ -127,12 +114,18 @@ class Workers:
     @torch.no_grad()
     def infer(self, function: Callable[[Batch], Tensor], rows: Sequence[Row]) -> Tensor:
         """`function` over all rows, with no gradients: [responses] or [responses, time, ...]."""
-        mine = [(batch.index, function(batch)) for batch in self.micro_batches(rows)]
+        return self.join([(b.index, function(b)) for b in self.micro_batches(rows)], rows)
+
+    def join(self, mine: list[tuple[Tensor, Tensor]], rows: Sequence[Row]) -> Tensor:
+        """Every process's results, each with its micro-batch's `index`, as one tensor."""
         if world_size() > 1:
             mine = [(index.cpu(), part.cpu()) for index, part in mine]
         parts = [part for theirs in gather(mine) for part in theirs]
+        responses = sum(len(row.responses) for row in rows)
+        if sum(len(part) for _, part in parts) != responses:
+            raise ValueError(f"there must be one result for each of the {responses} responses")
         sizes = [max(axis) for axis in zip(*(part.shape[1:] for _, part in parts), strict=True)]
-        whole = parts[0][1].new_zeros(sum(len(row.responses) for row in rows), *sizes)
+        whole = parts[0][1].new_zeros(responses, *sizes)
         for index, part in parts:
             corner: tuple[Any, ...] = (index, *map(slice, part.shape[1:]))
             whole[corner] = part
@@ -151,19 +144,7 @@ class Workers:
         costs = [group * (len(prompt) + sampling.max_new_tokens) for prompt in prompts]
 
         def work(mine: list[int]) -> list[Row]:
-            rows: dict[int, Row] = {}
-            for part in self._cacheable(mine, costs):
-                sampled = generate(model, [prompts[n] for n in part], sampling, uniform[part])
-                rows.update(zip(part, sampled, strict=True))
-            return [rows[n] for n in mine]
+            job = model, [prompts[n] for n in mine], sampling, uniform[mine]
+            return generate(*job, self.micro_batch_tokens, self.decoding)
 
         return share(work, costs)
-
-    def _cacheable(self, numbers: list[int], costs: list[int]) -> Iterator[list[int]]:
-        """Groups of like length, since a cache gives each of its rows room for the longest."""
-        numbers = sorted(numbers, key=lambda n: -costs[n])
-        while numbers:
-            limit = CACHED_PER_TRAINED_TOKEN * self.micro_batch_tokens
-            count = max(1, limit // costs[numbers[0]])
-            yield numbers[:count]
-            numbers = numbers[count:]

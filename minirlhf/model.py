@@ -156,6 +156,7 @@ class Transformer(nn.Module):
     """Its weights start unset: `load_model` loads them, or `initialize` draws them."""
 
     frequencies: Tensor
+    causal = True  # a prompt's tokens don't see those after them
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -254,7 +255,7 @@ class Transformer(nn.Module):
             dtype = self.dtype if id(p) in matrices else p.dtype
             replacements[id(p)] = nn.Parameter(p.detach().to(dtype, copy=not share), False)
         clone = copy.deepcopy(self, replacements)
-        if not self.config.outputs and self.dtype != torch.float32:
+        if not self.config.outputs and (share or self.dtype != torch.float32):
             clone.head = Linear(0, 0, bias=False)
             clone.head.weight = nn.Parameter(self.vocabulary_matrix().detach(), False)
         return clone

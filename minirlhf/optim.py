@@ -31,14 +31,15 @@ class NonFinite(ArithmeticError):
     """An update was not applied. Every process raises it together."""
 
 
-def with_parts(loss: Loss, rows: Sequence[Row], given: dict[str, Tensor]) -> Loss:
+def with_parts(loss: Loss, rows: Sequence[Row], given: Mapping[str, Tensor | None]) -> Loss:
     """The loss as a function of a micro-batch alone: it gets its own part of each tensor."""
     lengths = [len(response) for row in rows for response in row.responses]
-    for name, whole in given.items():
+    tensors = {name: whole for name, whole in given.items() if whole is not None}
+    for name, whole in tensors.items():
         if list(whole.shape[:2]) not in ([len(lengths)], shape := [len(lengths), max(lengths)]):
             wanted = f"[responses] or [responses, time, ...], here {shape}"
             raise ValueError(f"`{name}` must be {wanted}, and not {list(whole.shape)}")
-    return lambda batch: loss(batch, **{name: batch.take(whole) for name, whole in given.items()})
+    return lambda batch: loss(batch, **{**given, **{k: batch.take(x) for k, x in tensors.items()}})
 
 
 def schedule(step: int, steps: int, warmup: float = 0.05, decay: str = "linear") -> float:
@@ -131,7 +132,7 @@ class Optimizer:
             # that over with, so that the first step after resuming rounds like any other.
             self._forward(self._nothing).backward()
 
-    def accumulate(self, loss: Loss, rows: Sequence[Row], /, **given: Tensor) -> None:
+    def accumulate(self, loss: Loss, rows: Sequence[Row], /, **given: Tensor | None) -> None:
         """Add another loss, on other rows, to the next update."""
         means = self._backward(with_parts(loss, rows, given), rows, range(len(rows)), reduce=False)
         self._accumulated = _added(self._accumulated, means)
@@ -143,7 +144,7 @@ class Optimizer:
         rows: Sequence[Row],
         /,
         part: Sequence[int] | None = None,
-        **given: Tensor,
+        **given: Tensor | None,
     ) -> dict[str, float]:
         """Update on the rows, or on those numbered in `part`. Returns the means from before it."""
         if part is None or sorted(part) == list(range(len(rows))):

@@ -160,13 +160,12 @@ def ppo_group(code, advantage):
 
 def grpo_group(code, recipe, beta):
     cfg = SimpleNamespace(recipe=recipe, kl_coef=beta, clip=0.2, clip_high=0.2)
-    cfg.temperature, cfg.max_new_tokens, script = 1, 3, code.train_grpo
-    script.logprobs = lambda policy, batch, temperature: batch.logp
+    cfg.max_new_tokens, script = 3, code.train_grpo
 
     def loss(logp, old, ref, mask, scores):
-        kl, batch = code.ppo.response_kl(old, ref, mask), SimpleNamespace(mask=mask, logp=logp)
+        kl, batch = code.ppo.response_kl(old, ref, mask), SimpleNamespace(mask=mask)
         gains = script.estimate_advantages(cfg, code.ppo.centered(scores[None]), kl[None])[0]
-        return script.grpo_loss(cfg, None, batch, old, ref, gains)["loss"].mean()
+        return script.grpo_loss(cfg, lambda _: logp, batch, old, ref, gains)["loss"].mean()
 
     return loss
 

@@ -12,6 +12,7 @@ from minirlhf import ppo
 from minirlhf.batch import Row, pack
 from minirlhf.kernels import compiling
 from minirlhf.logits import logprobs
+from minirlhf.model import Linear
 from minirlhf.sampler import Sampling, generate
 
 
@@ -30,7 +31,7 @@ def test_compiled_equals_plain_and_new_lengths_need_no_new_graphs():
         loss = ppo.token_rewards(torch.ones(2), logp, 0 * logp, batch.mask, kl_coef).mean()
         uniform = torch.rand(1 + length % 3, 1, 4, generator=torch.manual_seed(0))
         job = [[7] * length, [1], [2, 3]][: len(uniform)], Sampling(4), uniform
-        rows = generate(model, *job, static=True) + generate(model, *job, static=False)
+        rows = generate(model, *job)
         return logp, torch.autograd.grad(loss, model.embed.weight), [r.responses for r in rows]
 
     warm_up, later = [3, 4, 5], [6, 17, 64, 130, 200]
@@ -52,6 +53,19 @@ def test_compiled_in_bf16_the_policy_and_its_reference_agree():
         with torch.no_grad():
             reference = logprobs(policy.frozen(), batch)
         assert_close(logprobs(policy, batch), reference, atol=1e-4, rtol=0)
+
+
+def test_compiled_products_of_large_matrices_and_their_gradients_equal_plain_ones():
+    layer, x = Linear(256, 256, bias=True), torch.randn(5, 256, requires_grad=True)
+    torch.nn.init.normal_(layer.weight, std=0.1)
+
+    @compiling.region
+    def loss(x):
+        return layer(x).tanh().sum()
+
+    plain = torch.autograd.grad(loss(x), [x, *layer.parameters()])
+    with compiled_or_skip():
+        assert_close(torch.autograd.grad(loss(x), [x, *layer.parameters()]), plain)
 
 
 def test_with_no_compiler_a_run_works_and_says_so(tiny, pairs, tmp_path):

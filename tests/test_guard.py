@@ -48,12 +48,12 @@ def text(vocabulary, length):
     ],
 )
 def test_signs_are_judged_against_the_start(start, now, kl, signs):
-    guard = Guard(rollout(start), SimpleNamespace(learned=True))
+    guard = Guard(first := rollout(start), SimpleNamespace(learned=True), first.metrics)
     assert list(guard.signs(rollout(now, kl), kl_target=6)) == signs
 
 
 def test_a_check_allows_any_kl():
-    guard = Guard(rollout(text(999, 15)), SimpleNamespace(learned=False))
+    guard = Guard(first := rollout(text(999, 15)), SimpleNamespace(learned=False), first.metrics)
     assert not guard.signs(rollout(text(999, 15), kl=300), kl_target=0)
 
 

@@ -45,7 +45,7 @@ def test_auto_precision_stays_close_to_fp32(name, monkeypatch):
     batch = pack([Row(tokenizer.prompts([PROMPT])[0], tokenizer.responses([PROMPT], [RESPONSE]))])
     exact = logprobs(model, batch)
     Loader(Settings(device="cpu")).place(model)
-    assert (logprobs(model, batch) - exact).abs().mean() < hardware.BF16_TOLERANCE
+    assert (logprobs(model, batch) - exact).abs().mean() < hardware.TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])

@@ -80,9 +80,9 @@ def test_a_frozen_copy_rounds_exactly_as_its_model_and_then_stays_put(name, dtyp
 
 def test_bf16_is_not_spoilt_by_an_offset_common_to_all_logits():
     model = random_model("neox")
-    before = hardware.bf16_error(model)
+    before = hardware.rounding_error(model)
     model.head.weight.data += 100
-    assert 0 < hardware.bf16_error(model) < 1.5 * before
+    assert 0 < hardware.rounding_error(model) < 1.5 * before
 
 
 def test_auto_takes_bf16_only_on_hardware_and_models_that_suit_it(monkeypatch):
@@ -96,4 +96,4 @@ def test_auto_takes_bf16_only_on_hardware_and_models_that_suit_it(monkeypatch):
 def test_auto_looks_past_a_new_score_head_of_zeros():
     model = random_model(outputs=1)
     model.score.weight.data.zero_()
-    assert hardware.bf16_error(model) > 0
+    assert hardware.rounding_error(model) > 0

@@ -13,18 +13,15 @@ from helpers import (
     write_jsonl,
 )
 from hypothesis import given
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from minirlhf.batch import Row, pack
 from minirlhf.data.encode import Query
 from minirlhf.data.records import Record
-from minirlhf.distributed import generator
 from minirlhf.logits import logprobs
 from minirlhf.pretrained import load_model, load_tokenizer
 from minirlhf.rewards.judge import ONE
 from minirlhf.run.rollout import Rollout
-from minirlhf.sampler import Sampling, draw, generate
 
 
 @pytest.fixture(scope="module")
@@ -61,22 +58,6 @@ def test_packed_equals_one_by_one(layout):
     assert_close(packed, alone, atol=1e-4, rtol=0)
     gradients = [torch.autograd.grad(x.mean(), list(model.parameters())) for x in (packed, alone)]
     assert_close(*gradients, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize("static", [False, True])
-@given(seed=st.integers(0, 99), group=st.integers(1, 2))
-def test_cached_sampling_equals_uncached(static, seed, group):
-    model, sampling = random_model("flan-t5"), Sampling(20, stop_ids=range(30))
-    prompts, uniform = (
-        [[5, 6], list(range(40)), [3]],
-        torch.rand(3, group, 20, generator=generator(seed)),
-    )
-    for row, numbers in zip(
-        generate(model, prompts, sampling, uniform, static), uniform, strict=True
-    ):
-        for response, own in zip(row.responses, numbers, strict=True):
-            logits = logits_of(model, Row(row.prompt, [response]))
-            assert draw(logits, own[: len(response)], sampling).tolist() == response
 
 
 def test_a_prompt_gets_one_closing_token_and_a_response_stands_apart(flan):

@@ -27,6 +27,7 @@ from minirlhf.data.encode import Query, cut_middle, encode_queries, prompt_room
 from minirlhf.data.fields import ALIASES, KEYS
 from minirlhf.data.records import CONTEXT, Record, read_records
 from minirlhf.distributed import generator
+from minirlhf.kernels.decoding import make_ready
 from minirlhf.pretrained import load_tokenizer
 from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
@@ -139,7 +140,7 @@ def respond(
     cfg: Config, loader: Loader, name: str, tokenizer: Tokenizer, queries: list[Query]
 ) -> Iterator[tuple[int, list[Sample]]]:
     """`n` responses to each prompt, a chunk at a time. All models get the same random draws."""
-    model = loader.load_frozen(name, role=f"model {name}")
+    model = make_ready(loader.load_frozen(name, role=f"model {name}"))
     sampling = Sampling(
         cfg.max_new_tokens,
         tokenizer.stop_ids,

@@ -81,7 +81,7 @@ OWN = "settings"
 GROUPS = {  # of --help, in order
     "inputs and outputs": "model data prompt columns chat chat_template out resume",
     "reward": "reward reward_weights reward_tokenizer reward_timeout judge_question",
-    "training": "steps epochs batch_size lr critic_lr lora_rank lora_stop_rows",
+    "training": "steps epochs batch_size lr critic_lr train_layers lora_rank lora_stop_rows",
     OWN: "",  # all that the others don't name
     "optimiser": "warmup lr_decay weight_decay adam_eps adam_beta2 max_grad_norm",
     "staying near the starting model": "reference kl_coef kl_target kl_horizon kl_spring "
@@ -113,7 +113,8 @@ def parse(settings: type[S], argv: Sequence[str] | None, about: str | None, prog
         if default is REQUIRED:
             help += " (required)"
         elif default not in (None, []):
-            help += f" (default: {' '.join(default) if isinstance(default, list) else default})"
+            shown = " ".join(map(str, default)) if isinstance(default, list) else default
+            help += f" (default: {shown})"
         groups[titles.get(spec.name, OWN)].add_argument(
             option(spec.name),
             help=help.replace("%", "%%"),

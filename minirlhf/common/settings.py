@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_type_hints
 
 from minirlhf.common import previous
-from minirlhf.common.console import UserError
-from minirlhf.common.flags import CHOSEN, REQUIRED, Flags, flag
+from minirlhf.common.console import UserError, say
+from minirlhf.common.flags import CHOSEN, REQUIRED, Flags, flag, option
 from minirlhf.common.hub import OPENINGS
 
 LORA_RATE = 10  # adapters start from nothing, and want a rate this many times higher
@@ -15,6 +15,8 @@ LONGEST_ROW = 32768  # tokens, by default
 WINDOW = 1024
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
 ROLLOUT_STEPS = 100
+FILM = {"steps": 70, "train_layers": 3, "lr": 2e-4, "minibatches": 1}
+FILM |= {"kl_target": 5.0, "kl_spring": 2.0}
 
 
 def learning_rate(small: float, large: float | None = None) -> Any:
@@ -113,7 +115,8 @@ class TrainSettings(OptimizerSettings, Settings):
     )
     resume: bool = flag(False, "go on with the run in --out, with its settings", on_resume="free")
     lora_rank: int = flag(0, "train adapters of this rank, such as 16; 0 trains all", at_least=0)
-    lora_stop_rows: bool = flag(True, "with LoRA, also train a stop token that was never trained")
+    train_layers: int = flag(0, "train only this many top blocks; 0 trains all", at_least=0)
+    lora_stop_rows: bool = flag(True, "where the head is frozen, train a stop token that it lacks")
     recompute: bool = flag(
         False, "recompute each block in the backward pass, to save memory", on_resume="free"
     )
@@ -165,6 +168,17 @@ class RolloutSettings(RewardSettings, TrainSettings):
     long_prompts: Literal["drop", "cut"] = flag("drop", "those with no room for a response")
     temperature: float = flag(1.0, "of sampling, and of every log-prob", above=0)
     guard: bool = flag(True, "stop if the policy collapses", on_resume="free")
+
+    @classmethod
+    def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """PPO's film job has settings of its own, unless another model or part of it is trained."""
+        given, is_ppo = super().completed(given), FILM.keys() <= {spec.name for spec in fields(cls)}
+        if not is_ppo or given.keys() & {"model", "data", "reward", "train_layers", "lora_rank"}:
+            return given
+        taken = {*given, *["steps"] * ("epochs" in given)}
+        tuned = {name: value for name, value in FILM.items() if name not in taken}
+        say(f"Chose {' '.join(f'{option(k)} {x:g}' for k, x in tuned.items())}, for film reviews.")
+        return given | tuned
 
     def __post_init__(self) -> None:
         if not self.data and not self.reward:

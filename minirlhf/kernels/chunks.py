@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minirlhf.kernels.linear import linear
+from minirlhf.kernels.linear import add_product, linear
 
 CPU_CHUNK, GPU_CHUNK = 2**23, 2**27  # logits in a chunk
 FEW = 2**26  # logits in all; to make these again would cost a tenth of a step
@@ -47,9 +47,9 @@ class MapLogits(torch.autograd.Function):
                 (grad_logits,) = torch.autograd.grad(
                     ctx.function(logits, *rest), logits, grad_chunk
                 )
-            grad_hidden.append(grad_logits @ matrix)
+            grad_hidden.append(linear(grad_logits, matrix.T))
             if grad_matrix is not None:
-                grad_matrix.addmm_(grad_logits.T, states)
+                add_product(grad_matrix, grad_logits, states)
             elif ctx.needs_input_grad[2]:
-                grad_matrix = grad_logits.T @ states
+                grad_matrix = linear(grad_logits.T, states.T)
         return None, torch.cat(grad_hidden), grad_matrix, *[None] * len(extras)

@@ -15,6 +15,12 @@ def integers(values: ArrayLike, device: torch.device | str) -> Tensor:
     return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
 
+def free_bytes(device: torch.device) -> int:
+    """What the GPU has free, with what PyTorch holds there and doesn't use."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
 def has_flash(q: Tensor) -> bool:
     if not q.is_cuda or q.dtype != torch.bfloat16 or q.shape[-1] % 8 or q.shape[-1] > 128:
         return False
@@ -61,7 +67,9 @@ class FlashAttention:
         if self.gather is not None:
             k, v = k.index_select(0, self.gather), v.index_select(0, self.gather)
         k, v = unshare_heads(q, k, v)
-        reach = (-1 if window is None else window - 1, 0 if causal else -1)  # back, and ahead
+        # With no limit either way, torch 2.14 takes cuDNN's slower kernel. This limit is as good.
+        unlimited = -1 if causal else self.longest[1]
+        reach = (unlimited if window is None else window - 1, 0 if causal else -1)  # back, ahead
         cuts = self.query_cuts, self.key_cuts
         mixed = varlen_attn(q, k, v, *cuts, *self.longest, window_size=reach)
         assert isinstance(mixed, Tensor)
@@ -69,23 +77,29 @@ class FlashAttention:
 
 
 class Graphed:
-    """Records a function's kernels at the first call, and then replays them as one launch.
+    """Records a function's kernels once for each shape, and then replays them as one launch.
 
-    Shapes may not change, a second run must do no harm, and each call overwrites the last result.
+    Its inputs and its result have a line for each row. Rows are made up to a power of two with
+    copies of the first, so that a few graphs serve all. Running a row twice must do no harm.
     """
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self.function, self.graph = function, torch.cuda.CUDAGraph()
-        self.inputs: list[Tensor] = []
+    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
+        self.function, self.device = function, device
+        self.pool = torch.cuda.graph_pool_handle()  # they run in turn, and so may share memory
+        self.graphs: dict[object, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        if not self.inputs:
-            self.inputs = [tensor.clone() for tensor in inputs]
-            self.function(*self.inputs)  # whatever compiles or allocates only once does so now
+        rows = len(inputs[0])
+        if extra := (1 << (rows - 1).bit_length()) - rows:
+            inputs = tuple(torch.cat([x, x[:1].expand(extra, *x.shape[1:])]) for x in inputs)
+        if (shapes := tuple(x.shape for x in inputs)) not in self.graphs:
+            fixed, graph = [x.to(self.device, copy=True) for x in inputs], torch.cuda.CUDAGraph()
+            self.function(*fixed)  # whatever compiles or allocates only once does so now
             # thread_local, or NCCL's watchdog thread would spoil the recording
-            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-                self.result = self.function(*self.inputs)
-        for recorded, tensor in zip(self.inputs, inputs, strict=True):
-            recorded.copy_(tensor)
-        self.graph.replay()
-        return self.result
+            with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
+                self.graphs[shapes] = graph, fixed, self.function(*fixed)
+        graph, fixed, result = self.graphs[shapes]
+        for recorded, tensor in zip(fixed, inputs, strict=True):
+            recorded.copy_(tensor, non_blocking=True)
+        graph.replay()
+        return result[:rows].clone()

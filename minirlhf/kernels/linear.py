@@ -1,46 +1,81 @@
-"""x W^T + b, by whichever route is fastest for the shapes."""
+"""x W^T + b, by the fastest route.
+
+On an x86 CPU, PyTorch gives fp32 products to MKL, which on AMD's processors leaves AVX-512 unused.
+oneDNN, which PyTorch also ships, uses it, and is then over twice as fast.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-FEW_ROWS = 64
-TALL = 16  # a vocabulary has over this many times more rows than columns
 LARGE = 2**16  # weights in a matrix that repays oneDNN's cost of setting up
-WIDE = 4096  # inputs at which the convolution stops winning
+SLICE = 4096  # rows of a sum that stay in the processor's cache
+_X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Two to four times as fast as F.linear on a CPU, when decoding and when making logits.
-
-    Libraries repack the matrix on their right at every call, so the small one goes there.
-    """
-    if not x.is_cpu or torch.compiler.is_compiling():  # where a choice by size needs more graphs
-        return F.linear(x, weight, bias)
-    rows, (outputs, inputs) = len(x), weight.shape
-    if rows and weight.numel() >= LARGE and _suits_onednn(x):
-        if rows == 1:
-            return F.linear(x.to_mkldnn(), weight, bias).to_dense()
-        if inputs < WIDE and (4 < rows <= FEW_ROWS or outputs > TALL * inputs):
-            result = _as_convolution(x, weight)
-            return result if bias is None else result.add_(bias)
-    if rows <= FEW_ROWS:
-        result = weight @ x.T if bias is None else torch.addmm(bias[:, None], weight, x.T)
-        return result.T.contiguous()
+    if not torch.compiler.is_compiling() and weight.is_mkldnn:
+        return _onednn(x, weight, bias)
+    if _suits_onednn(weight) and weight.dtype == torch.float32:  # bf16 goes there anyway
+        return torch.ops.minirlhf.linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
-def _as_convolution(x: Tensor, weight: Tensor) -> Tensor:
-    """W is an image with a pixel for each output, and each row of x is a 1 x 1 filter.
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a^T b, with no second tensor of its size."""
+    if not _suits_onednn(total) or total.dtype != torch.float32:
+        total.addmm_(a.T, b)
+        return
+    for part, columns in zip(total.split(SLICE), a.split(SLICE, dim=1), strict=True):
+        part += linear(columns.T, b.T)
 
-    That kernel reads W where it lies, with no copy.
+
+def prepack(layers: Iterable[Any]) -> None:
+    """Put the layers' matrices in the order that the kernel reads, as it else does at every call.
+
+    With a few rows that is a third of a product's time. They then serve `linear` alone, uncompiled.
     """
-    image = weight[None, :, None].permute(0, 3, 1, 2)  # [1, inputs, outputs, 1], channels last
-    result = torch.mkldnn_convolution(image, x[:, :, None, None], None, (0, 0), (1, 1), (1, 1), 1)
-    return result[0, :, :, 0].contiguous()
+    for layer in layers:
+        weight = layer.weight
+        bf16 = weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        if _suits_onednn(weight) and (bf16 or weight.dtype == torch.float32):
+            layer.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight, 32), False)
 
 
-def _suits_onednn(x: Tensor) -> bool:
-    """bf16 goes there anyway, and autograd is not at home in its layout."""
-    plain = x.dtype == torch.float32 and not torch.is_grad_enabled()
-    return plain and torch.backends.mkldnn.is_available()
+def _suits_onednn(weight: Tensor) -> bool:
+    return _X86 and weight.is_cpu and weight.layout == torch.strided and weight.numel() >= LARGE
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not x.numel():
+        return F.linear(x, weight.to_dense(), bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    x, weight, _ = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), wanted, product = (
+        ctx.saved_tensors,
+        ctx.needs_input_grad,
+        torch.ops.minirlhf.linear,
+    )
+    return (
+        product(grad, weight.T, None) if wanted[0] else None,
+        product(grad.T, x.T, None) if wanted[1] else None,
+        grad.sum(0) if wanted[2] else None,
+    )
+
+
+# An operator of our own, so that autograd can differentiate it and torch.compile leaves it whole.
+_library = torch.library.Library("minirlhf", "DEF")
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("linear", _onednn, "CPU")
+_library.impl("linear", F.linear, "Meta")
+torch.library.register_autograd("minirlhf::linear", _gradients, setup_context=_remember)

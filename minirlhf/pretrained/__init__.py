@@ -173,7 +173,7 @@ def save_model(model: Transformer, tokenizer: Tokenizer, folder: str | Path) -> 
 def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
     """Their weights one at a time, so that no second copy of the model is ever whole."""
     config, adapted, stored = model.config, lora.adapters(model), None
-    if any(layer.weight.dtype != torch.float32 for layer in adapted.values()):
+    if any(layer.weight.dtype != torch.float32 for layer in model.linears().values()):
         with suppress(UserError):
             stored = StoredWeights(model.origin, family_of(config.source))
     everything = [*model.named_parameters(), *model.named_buffers()]
@@ -189,10 +189,8 @@ def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor
         changes = their_pieces(config, path, adapted[module].change()) if merging else {}
         for key, piece in their_pieces(config, path, weight).items():
             held = as_stored(piece).cpu()
-            if merging:
-                yield key, _unrounded(held, stored, key).float() + as_stored(changes[key]).cpu()
-            else:
-                yield key, held.float()
+            held = held if held.dtype == torch.float32 else _unrounded(held, stored, key).float()
+            yield key, held + as_stored(changes[key]).cpu() if merging else held
 
 
 def _unrounded(held: Tensor, stored: StoredWeights | None, key: str) -> Tensor:

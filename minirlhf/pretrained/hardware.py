@@ -1,6 +1,7 @@
 """Choosing the device, and the precision for each model."""
 
 import os
+import re
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from minirlhf.batch import Row, pack
 from minirlhf.common.console import UserError
 from minirlhf.model import ModelConfig, Transformer
 
-BF16_TOLERANCE = 0.05  # nats per token, or units of score
+TOLERANCE = 0.05  # nats per token, or units of score
 
 
 def use_huge_pages() -> None:
@@ -36,10 +37,24 @@ def find_device(name: str) -> torch.device:
     if name not in present:
         raise UserError(f"--device {name} is not available; this machine has {', '.join(present)}")
     if name.startswith("cuda"):
+        _check_kernels(name)
         torch.cuda.set_device(name)
         # cuDNN's attention makes a plan for each new shape, and nearly every batch has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device(name)
+
+
+def _check_kernels(name: str) -> None:
+    """A GPU that is older than all that PyTorch was built for fails at its first kernel."""
+    built = [int(m[1]) for arch in torch.cuda.get_arch_list() if (m := re.match(r"sm_(\d+)", arch))]
+    major, minor = torch.cuda.get_device_capability(name)
+    if built and 10 * major + minor < min(built):
+        release = torch.__version__.partition("+")[0]
+        raise UserError(
+            f"this build of PyTorch has no kernels for the {torch.cuda.get_device_name(name)} "
+            f"(compute capability {major}.{minor}). Its CUDA 12.6 build goes back to 5.0: install "
+            f"torch=={release}+cu126 from PyTorch's own index of wheels, or give --device cpu."
+        )
 
 
 def micro_batch_tokens(config: ModelConfig, device: torch.device) -> int:
@@ -58,20 +73,21 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def bf16_error(model: Transformer) -> float:
-    """How far bf16 moves the model's log-probs or scores, on a few rows of random ids.
+def rounding_error(model: Transformer, precision: str = "bf16") -> float:
+    """How far bf16 or tf32 moves the model's log-probs or scores, on a few rows of random ids.
 
     The rows are fixed, so every process and every command comes to the same answer.
     """
-    c, before = model.config, model.dtype
+    c, before, allowed = model.config, model.dtype, torch.backends.cuda.matmul.allow_tf32
     generator = torch.Generator().manual_seed(0)
     lines = torch.randint(c.vocab_size, (4, min(32, c.context)), generator=generator).tolist()
     batch = pack([Row(ids[:1], [ids[1:]]) for ids in lines], model.device)
 
     probe = torch.randn(c.embed_width, generator=generator).to(model.device) / c.embed_width**0.5
 
-    def outputs(dtype: torch.dtype) -> Tensor:
-        model.compute_in(dtype)
+    def outputs(precision: str) -> Tensor:
+        model.compute_in(dtype := torch.bfloat16 if precision == "bf16" else torch.float32)
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         if c.outputs and model.score.weight.any():
             return model.scores(batch)
         if c.outputs:  # a new head is all zeros, so stand one of unit scale in for it
@@ -80,11 +96,15 @@ def bf16_error(model: Transformer) -> float:
             model(batch, batch.states).to(dtype) @ model.vocabulary_matrix().T
         )
 
-    exact, rounded = outputs(torch.float32), outputs(torch.bfloat16)
+    exact, rounded = outputs("fp32"), outputs(precision)
     model.compute_in(before)
+    torch.backends.cuda.matmul.allow_tf32 = allowed
     error = (rounded - exact).abs()
     return (error if c.outputs else (exact.exp() * error).sum(-1)).mean().item()
 
 
 def choose_precision(model: Transformer) -> str:
-    return "bf16" if has_bf16(model.device) and bf16_error(model) < BF16_TOLERANCE else "fp32"
+    """The fastest that the hardware has and that suits the model. A GPU with bf16 has tf32 too."""
+    fast = ["bf16", "tf32"] if model.device.type == "cuda" else ["bf16"]
+    suited = (name for name in fast if rounding_error(model, name) < TOLERANCE)
+    return next(suited, "fp32") if has_bf16(model.device) else "fp32"

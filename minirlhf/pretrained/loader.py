@@ -1,16 +1,24 @@
 """Putting models on the device, in the precision and with the adapters that the flags ask for."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import nn
 
 from minirlhf import distributed
 from minirlhf.common.console import say
 from minirlhf.common.settings import Settings, TrainSettings
 from minirlhf.critic import Critic, HeadCritic, ModelCritic
 from minirlhf.distributed import Workers, generator
+from minirlhf.kernels.cuda import free_bytes
 from minirlhf.model import Transformer
 from minirlhf.pretrained import Head, hardware, load_config, load_model, load_tokenizer, lora
+from minirlhf.pretrained.freezing import freeze, top
+
+# What a trained weight will yet need: its gradient, Adam, the EMA, the reference and the sampler.
+BYTES_TO_COME = 20
+LEAST_CACHE_BYTES = 2**30
 
 
 class Loader:
@@ -21,6 +29,8 @@ class Loader:
         self.workers = Workers(self.device, settings.micro_batch_tokens or 2048)
         self.choices: dict[str, Any] = {}  # what `auto` decided; a resumed run decides the same
         self._fitting: list[int] = []  # for each model, the micro-batch that suits it
+        self._trained = 0  # weights, in all models
+        self._precisions: set[str] = set()
 
     def load(self, name: str, head: Head = "language", role: str = "model") -> Transformer:
         """A model to train."""
@@ -29,7 +39,7 @@ class Loader:
     def load_frozen(self, name: str, head: Head = "language", role: str = "model") -> Transformer:
         """A model that is only run."""
         model = load_model(name, head, compact=True)
-        self._move(model, role, train_matrices=False)
+        self._move(model, role)
         return model.frozen(share=True)
 
     def load_reference(self, name: str | None, policy: Transformer) -> Transformer:
@@ -37,8 +47,8 @@ class Loader:
         if name is None:
             return policy.frozen()
         model = load_model(name, compact=True)
-        precision = "bf16" if policy.dtype == torch.bfloat16 else "fp32"
-        self._move(model, "reference", train_matrices=False, precision=precision)
+        precision = "bf16" if policy.dtype == torch.bfloat16 else "tf32" if self._tf32 else "fp32"
+        self._move(model, "reference", precision=precision)
         return model.frozen(share=True)
 
     def load_critic(
@@ -51,14 +61,29 @@ class Loader:
 
     def place(self, model: Transformer, role: str = "model") -> Transformer:
         """Move a model to the device, and make it ready to train as the settings say."""
-        cfg = self.settings if isinstance(self.settings, TrainSettings) else None
-        self._move(model, role, train_matrices=not (cfg and cfg.lora_rank))
-        model.recompute = bool(cfg and cfg.recompute)
-        if cfg and cfg.lora_rank:
-            lora.adapt(model, cfg.lora_rank, generator(cfg.seed))
-            if cfg.lora_stop_rows and model.origin and not model.config.outputs:
-                self._train_stop_rows(model, cfg)
+        if not isinstance(cfg := self.settings, TrainSettings):
+            self._move(model, role, trained=top(model, 0))
+            return model
+        trained = top(model, cfg.train_layers)
+        self._move(model, role, trained=() if cfg.lora_rank else trained)
+        model.recompute = cfg.recompute
+        if cfg.lora_rank:
+            lora.adapt(model, cfg.lora_rank, generator(cfg.seed), cfg.train_layers)
+        else:
+            for module in set(model.modules()) - trained:
+                freeze(module)
+        learns_words = model.config.outputs or (model.head or model.embed).weight.requires_grad
+        if cfg.lora_stop_rows and model.origin and not learns_words:
+            self._train_stop_rows(model, cfg)
+        self._trained += sum(map(torch.numel, model.parameters()))
+        self._size_the_cache()
         return model
+
+    def _size_the_cache(self) -> None:
+        """A GPU keeps the sampler's cache during training. It gets half of what that will leave."""
+        if self.device.type == "cuda":
+            spare = free_bytes(self.device) - BYTES_TO_COME * self._trained
+            self.workers.decoding.cache_bytes = max(spare // 2, LEAST_CACHE_BYTES)
 
     def _train_stop_rows(self, model: Transformer, cfg: TrainSettings) -> None:
         tokenizer = load_tokenizer(model.origin)
@@ -67,8 +92,26 @@ class Loader:
             say(f"The model never learnt to write {tokenizer.show(ids)}, so that is trained too.")
             lora.train_rows(model, ids)
 
+    def _use(self, precision: str, role: str) -> None:
+        """TF32 is one switch for all models, so it is on only while none needs whole fp32."""
+        was_on = self._tf32
+        self._precisions.add(precision)
+        if self.device.type == "cuda":
+            torch.backends.cuda.matmul.allow_tf32 = self._tf32
+        used = "fp32" if precision == "tf32" and not self._tf32 else precision
+        others = ", and so now do those in tf32" * (was_on and not self._tf32)
+        say(f"The {role} runs on {self.device.type} in {used}{others}.")
+
+    @property
+    def _tf32(self) -> bool:
+        return "tf32" in self._precisions and "fp32" not in self._precisions
+
     def _move(
-        self, model: Transformer, role: str, train_matrices: bool, precision: str = ""
+        self,
+        model: Transformer,
+        role: str,
+        trained: Collection[nn.Module] = (),
+        precision: str = "",
     ) -> None:
         self._fitting.append(hardware.micro_batch_tokens(model.config, self.device))
         self.workers.micro_batch_tokens = self.settings.micro_batch_tokens or min(self._fitting)
@@ -82,8 +125,9 @@ class Loader:
             if key not in self.choices:  # machines may differ, and all follow the first
                 self.choices[key] = distributed.gather(hardware.choose_precision(model))[0]
             precision = self.choices[key]
-        say(f"The {role} runs on {self.device.type} in {precision}.")
+        self._use(precision, role)
         model.compute_in(torch.bfloat16 if precision == "bf16" else torch.float32)
-        for matrix in matrices:
-            dtype = torch.float32 if train_matrices else model.dtype
-            matrix.data = matrix.data.to(self.device, dtype)
+        for linear in model.linears().values():
+            dtype = torch.float32 if linear in trained else model.dtype
+            linear.weight.data = linear.weight.data.to(self.device, dtype)
+        self._size_the_cache()

@@ -1,8 +1,4 @@
-"""LoRA (Hu et al. 2021): freeze each matrix W, and train a change of low rank, W + s B A.
-
-The frozen weights become buffers. So the optimiser, DDP, the EMA and checkpoints, which all deal in
-parameters, see only what is trained, and every copy of the model shares the one base.
-"""
+"""LoRA (Hu et al. 2021): freeze each matrix W, and train a change of low rank, W + s B A."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +11,7 @@ from torch import Tensor, nn
 from minirlhf.common import hub
 from minirlhf.model import Linear, Transformer
 from minirlhf.pretrained.families import family_of
+from minirlhf.pretrained.freezing import freeze, top
 from minirlhf.pretrained.weights import as_stored, their_pieces
 from minirlhf.tokenizer import Tokenizer
 
@@ -73,16 +70,12 @@ def train_rows(model: Transformer, ids: Sequence[int]) -> None:
     model.add_module("head" if model.head else "embed", rows)
 
 
-def freeze(module: nn.Module) -> None:
-    for name, weight in list(module.named_parameters(recurse=False)):
-        delattr(module, name)
-        module.register_buffer(name, weight.detach(), persistent=False)
-
-
-def adapt(model: Transformer, rank: int, draws: torch.Generator) -> None:
-    """Give every matrix of the blocks an adapter. Only those, and any score head, are trained."""
+def adapt(model: Transformer, rank: int, draws: torch.Generator, blocks: int = 0) -> None:
+    """Give the top blocks' matrices (0: all) adapters. Only those and a score head are trained."""
+    adapted = top(model, blocks)
     for name, linear in model.linears().items():
-        model.set_submodule(name, Adapted(linear, rank, draws))
+        if linear in adapted:
+            model.set_submodule(name, Adapted(linear, rank, draws))
     for name, module in model.named_modules():
         if name != "score" and not isinstance(module, Adapted):
             freeze(module)

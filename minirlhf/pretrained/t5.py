@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from minirlhf import sampler
 from minirlhf.batch import Batch, Row, pack
 from minirlhf.kernels.attention import PackedAttention
+from minirlhf.kernels.cache import Cache, Decode, Text
 from minirlhf.kernels.compiling import region
 from minirlhf.kernels.cuda import integers
 from minirlhf.model import Block, Linear, ModelConfig, Transformer, embedding, norm
@@ -72,6 +73,8 @@ class DecoderBlock(Block):
 
 
 class T5(Transformer):
+    causal = False
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         c, source = config, config.source
@@ -165,49 +168,26 @@ class T5(Transformer):
         return F.embedding(bucket, table).movedim(-1, 0).contiguous().to(self.dtype)
 
 
-class Cache(sampler.Cache):
-    """The decoder's own keys and values, and the prompts', padded to the longest."""
-
-    def __init__(self, model: T5, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
-        super().__init__(model, [1] * len(prompts), new_tokens)
-        lengths, device = [len(prompt) for prompt in prompts], model.device
-        encoded = model.encode(integers(np.concatenate(prompts), device), lengths)
-        slots, starts = np.arange(max(lengths)), np.cumsum([0, *lengths[:-1]])[:, None]
-        real = slots < np.array(lengths)[:, None]
-        self.real = integers(real, device).bool()[:, None, None]  # [rows, 1, 1, slots]
-        places = integers((starts + slots) * real, device)
-        self.memory = [  # each [2, rows, heads, slots, head_dim]
-            block.memory(encoded)[places].permute(2, 0, 3, 1, 4).contiguous()  # type: ignore[operator]
-            for block in model.blocks
-        ]
-
-    def select(self, rows: Tensor) -> None:
-        super().select(rows)
-        self.real, self.memory = self.real[rows], [layer[:, rows] for layer in self.memory]
-
-
 @sampler.prefill.register
-def prefill(model: T5, prompts: Sequence[Sequence[int]], new_tokens: int) -> tuple[Cache, Tensor]:
-    cache = Cache(model, prompts, new_tokens)
-    zeros = torch.zeros_like(cache.lengths)
-    return cache, decode(model, cache, zeros + model.start_id, zeros)
+def prefill(model: T5, cache: Cache, start: Text, prompts: Sequence[Sequence[int]]) -> list[Text]:
+    """A prompt's keys and values for cross-attention take the positions before 0."""
+    lengths = [len(prompt) for prompt in prompts]
+    texts = [Text(model.start_id, length=-n) for n in lengths]
+    slots = cache.reserve(texts, lengths)
+    encoded = model.encode(integers(np.concatenate(prompts), model.device), lengths)
+    for layer, block in enumerate(model.blocks):
+        cache.write(layer, slots, *block.memory(encoded).unbind(1))  # type: ignore[operator]
+    return texts
 
 
 @sampler.decode.register
-def decode(model: T5, cache: Cache, ids: Tensor, positions: Tensor) -> Tensor:
-    rows = torch.arange(len(ids), device=ids.device)
-    age = positions[:, None] - torch.arange(cache.keys.shape[3], device=ids.device)
-    bias = model.bias(age, causal=True).masked_fill(age < 0, -math.inf)
-    bias = bias.transpose(0, 1)[:, :, None]  # [rows, heads, 1, slots]
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(q[:, :, None], k, v, mask, scale=1)[:, :, 0]
+def decode(model: T5, run: Decode, ids: Tensor) -> Tensor:
+    heads, in_prompt = model.config.heads, run.age > run.positions[:, None]
+    bias = model.bias(run.age, causal=True).transpose(0, 1)  # [rows, heads, slots]
+    read_own = run.reader((run.age >= 0) & ~in_prompt, heads, scale=1, bias=bias)
 
     def own(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        cache.write(layer, rows, positions, k, v)
-        return attend(q, cache.keys[layer], cache.values[layer], bias)
+        run.cache.write(layer, run.slots, k, v)
+        return read_own(layer, q)
 
-    def cross(layer: int, q: Tensor) -> Tensor:
-        return attend(q, cache.memory[layer][0], cache.memory[layer][1], cache.real)
-
-    return model.decode(ids, own, cross)
+    return model.decode(ids, own, run.reader(in_prompt, heads, scale=1))

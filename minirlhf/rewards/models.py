@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from minirlhf.batch import Batch, Row, pack
+from minirlhf.batch import Batch, Row, fill, pack
 from minirlhf.common.console import UserError
 from minirlhf.data.encode import fit
-from minirlhf.distributed import fill
 from minirlhf.pretrained import labels, load_config, load_tokenizer
 from minirlhf.pretrained.bert import Bert, BertConfig
 from minirlhf.pretrained.loader import Loader

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from minirlhf.common.console import say
+from minirlhf.common.console import UserError, say
 from minirlhf.common.settings import LONGEST_ROW, LORA_RATE, RolloutSettings, TrainSettings
 from minirlhf.data.dataset import Data, make_room
 from minirlhf.data.encode import Query
@@ -45,6 +45,10 @@ def suit_model(cfg: TrainSettings) -> None:
         context = min(load_config(name, None).context for name in names if name)
         why = "all that the model can read" if context <= LONGEST_ROW else "the most by default"
         cfg.choose("max_length", min(context, LONGEST_ROW), why)
+    if cfg.train_layers and cfg.train_layers > (layers := load_config(cfg.model, None).layers):
+        raise UserError(
+            f"--train-layers can be at most {layers}, as {cfg.model} has no more blocks"
+        )
     if critic := getattr(cfg, "critic", None):
         check_companion("--critic", critic, "new score", cfg.model, cfg.max_length)
     if reference := getattr(cfg, "reference", None):

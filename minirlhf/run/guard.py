@@ -6,7 +6,7 @@ policy ignores its prompt, and its responses score as well when they are swapped
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean, median
@@ -21,6 +21,7 @@ from minirlhf.run.metrics import Measured, repetition
 from minirlhf.run.rollout import Rollout
 
 PATIENCE = 15  # steps in a row that make a sign worth looking into; shorter phases often pass
+NEAR = 20  # nats from the starting model within which KL is never a sign
 SHORT = 3  # tokens, EOS included, in the longest response that may count as near-empty
 
 # Three signs are shares. Each trips when it has gone this far from its starting level towards 1.
@@ -40,8 +41,10 @@ def sameness(responses: Sequence[Sequence[int]]) -> float:
 
 
 class Guard:
-    def __init__(self, start: Measured, reward: Reward) -> None:
-        self.start, self.reward = start, reward
+    def __init__(
+        self, start: Rollout, reward: Reward, starting_metrics: Callable[[], dict[str, float]]
+    ) -> None:
+        self.start, self.reward, self.starting_metrics = start, reward, starting_metrics
         self.near_empty = min(SHORT, max(1, median(map(len, start.responses)) // 3))
 
     def shares(self, responses: Sequence[Sequence[int]]) -> dict[str, float]:
@@ -67,12 +70,12 @@ class Guard:
         }
         # A learned reward can't be trusted far from what it saw. A check can.
         if self.reward.learned and rollout.reference_logprobs is not None:
-            start = self.start.metrics()
             each = ppo.response_kl(rollout.logprobs, rollout.reference_logprobs, rollout.mask)
-            kl = each.mean().item()
-            # To pick one ordinary response and keep to it costs the whole entropy.
-            allowed = max(20, 4 * kl_target or start["entropy"] * start["length"] / 2)
-            levels["runaway KL"], limits["runaway KL"] = kl, start["kl"] + part * allowed
+            if (kl := each.mean().item()) > part * NEAR:
+                start = self.starting_metrics()
+                # To pick one ordinary response and keep to it costs the whole entropy.
+                allowed = max(NEAR, 4 * kl_target or start["entropy"] * start["length"] / 2)
+                levels["runaway KL"], limits["runaway KL"] = kl, start["kl"] + part * allowed
         return {s: EXPLANATIONS[s].format(x) for s, x in levels.items() if x > limits[s]}
 
     def upheld(self, signs: dict[str, str], rollout: Rollout) -> dict[str, str]:

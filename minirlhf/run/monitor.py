@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from statistics import median
+from functools import cache, partial
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from minirlhf.tokenizer.messages import plain_text
 # (model, prompts, random draws, responses to each prompt) -> their rollout
 Respond = Callable[[Transformer, Sequence[Query], torch.Generator, int], Rollout]
 SHOWN = 6  # responses of each evaluation that are logged
+FEW_TOKENS = 4096  # so few are not worth saving
 EVIDENCE = 64, 512  # prompts on which a suspect is tried, and tried again for a rare answer
 
 
@@ -53,9 +54,13 @@ class Monitor:
         self.respond, self.reward, self.reference = respond, reward, reference
         self.models = {"start": start, "policy": policy} | ({"ema": ema.average} if ema else {})
         self.cfg: Any = run.cfg  # RolloutSettings, with the script's `kl_target` if it has one
-        self.start = self._measure(start, self._sample(start))
+        self.start = self._score(self._sample(start))
         self._describe_start()
-        self.guard = Guard(self.start, reward)
+        # Its log-probs matter only once KL is high, so they wait, if there is a copy to ask.
+        starting = cache(lambda: self._measure(start, self.start).metrics())
+        if start is policy and reference:
+            starting()
+        self.guard = Guard(self.start, reward, starting)
         self.lengths = LengthWatch(median(map(len, self.start.responses)))
         self.streak = 0  # steps in a row that have shown a sign
         self.best_reward, self.best = -math.inf, ""  # and whose it is
@@ -114,8 +119,12 @@ class Monitor:
     def _signs(self, rollout: Measured, part: float = 1.0) -> dict[str, str]:
         return self.guard.signs(rollout, getattr(self.cfg, "kl_target", 0), part)
 
+    def _score(self, rollout: Rollout) -> Rollout:
+        return replace(rollout, rewards=self.reward.start(rollout.samples)())
+
     def _measure(self, model: Transformer, rollout: Rollout) -> Measured:
-        scoring, temperature = self.reward.start(rollout.samples), self.cfg.temperature
+        scoring = rollout.rewards.copy if rollout.rewards else self.reward.start(rollout.samples)
+        temperature = self.cfg.temperature
         logp = {  # one pass, if the model is the reference
             m: self.run.workers.infer(partial(logprobs, m, temperature=temperature), rollout.rows)
             for m in dict.fromkeys([model, self.reference or model])
@@ -131,9 +140,19 @@ class Monitor:
 
     def _sample(self, model: Transformer, size: int = 0, group: int = 1) -> Rollout:
         """Always the same prompts and draws: a policy that hasn't changed can't seem to have."""
-        size = size or min(max(4 * self.cfg.batch_size, 32), 128)  # about a step's cost
+        size, group = (size, group) if size else self._sample_size()
         prompts = replace(self.data, batch_size=size).batch(1)
         return self.respond(model, prompts, generator(self.data.seed, 0, 1), group)
+
+    def _sample_size(self) -> tuple[int, int]:
+        """Prompts, and responses to each: 32 to 128 responses, for about a step's tokens."""
+        tokens = max(self.data.step_tokens, FEW_TOKENS)
+        responses = int(
+            max(32, min(4 * self.cfg.batch_size, 128, tokens / self.cfg.max_new_tokens))
+        )
+        length = fmean(len(query.ids) for query in self.data.batch(1))
+        prompts = int(max(2, min(responses, tokens / length)))  # a long prompt is run once
+        return prompts, round(responses / prompts)
 
     def _judge(self, name: str, part: float = 1.0) -> dict[str, str]:
         """The ways in which a model has collapsed, if any."""
@@ -141,9 +160,7 @@ class Monitor:
         signs = self._signs(self._measure(model, self._sample(model)), part)
         for prompts in EVIDENCE:
             if signs:
-                rollout = self._sample(model, prompts, group=2)  # the guard reads no log-probs here
-                rollout.rewards = self.reward.start(rollout.samples)()
-                signs = self.guard.upheld(signs, rollout)
+                signs = self.guard.upheld(signs, self._score(self._sample(model, prompts, group=2)))
             if signs.keys() - {"sameness", "length collapse"}:  # which no rare answer explains
                 break
         return signs

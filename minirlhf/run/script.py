@@ -17,11 +17,13 @@ from minirlhf.run import Run
 from minirlhf.run.defaults import suit_answers, suit_reward
 from minirlhf.run.evaluation import evaluate
 from minirlhf.run.monitor import Monitor
+from minirlhf.run.passes import Passes
 from minirlhf.run.rollout import Rollout
 
 __all__ = [
     "CHOSEN",
     "Monitor",
+    "Passes",
     "Query",
     "Reward",
     "Rollout",
