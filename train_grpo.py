@@ -16,7 +16,7 @@ from torch import Tensor
 
 import minirlhf.run.script as script
 from minirlhf import ppo
-from minirlhf.batch import Batch
+from minirlhf.batch import Batch, Row
 from minirlhf.distributed import generator
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
@@ -63,9 +63,8 @@ def train(cfg: Config, run: Run) -> None:
     tokenizer = script.load_tokenizer(cfg.model, "language")
     prompts = script.load_queries(cfg, tokenizer, group)
     reward = script.Reward(cfg.reward, loader, cfg)
-    policy, reference = loader.load(cfg.model, role="policy"), None
-    if cfg.kl_coef:
-        reference = loader.load_reference(cfg.reference, policy)
+    policy = loader.load(cfg.model, role="policy")
+    reference = loader.load_reference(cfg.reference, policy) if cfg.kl_coef else None
     script.suit_answers(cfg, workers, prompts, tokenizer, policy)  # chooses --max-new-tokens
     sampling = Sampling(
         cfg.max_new_tokens, tokenizer.stop_ids, cfg.temperature, ended=tokenizer.ended
@@ -90,27 +89,29 @@ def train(cfg: Config, run: Run) -> None:
     def informative(rollout: Rollout) -> Rollout:
         return rollout.filter(shaped(rollout).any(-1).repeat_interleave(group))
 
-    def passes(rollout: Rollout) -> tuple[Tensor | None, Tensor | None]:
-        """Log-probs under the policy that sampled and under the reference, if they are needed."""
-        fixed = reference and partial(logprobs, reference, temperature=cfg.temperature)
-        ref_logp = workers.infer(fixed, rollout.rows) if fixed else None
-        return None if at_once else forward.infer(rollout.rows, cfg.minibatches == 1), ref_logp
-
-    start = policy if cfg.reference or not reference else reference
+    start = policy if cfg.reference or not reference else reference  # no copy is made for it
     monitor = Monitor(run, prompts, tokenizer, respond, reward, policy, start, reference)
     scale = ppo.RewardScale.fit(monitor.start.scores) if cfg.normalize_reward else ppo.RewardScale()
     optimizer = run.optimizer(prompts, policy)
-    forward = script.Passes(partial(logprobs, policy, temperature=cfg.temperature), optimizer)
-    loss, kl_in_reward = partial(grpo_loss, cfg, forward), cfg.recipe == "rloo" and cfg.kl_coef
-    # In a single update, the policy in the loss is the one that sampled, and needs no other pass.
-    at_once = cfg.ppo_epochs * cfg.minibatches == 1 and not cfg.resample and not kl_in_reward
+    logp_of = partial(logprobs, temperature=cfg.temperature)
+    forward = script.Passes(partial(logp_of, policy), optimizer)
     run.begin(prompts, optimizer, scale=scale, monitor=monitor)
+    # In a single update, the policy in the loss is the one that sampled, and needs no other pass.
+    kl_in_reward = cfg.recipe == "rloo" and cfg.kl_coef > 0
+    needs_old = cfg.ppo_epochs * cfg.minibatches > 1 or cfg.resample > 0 or kl_in_reward
 
+    def old_and_reference(rows: Sequence[Row]) -> tuple[Tensor | None, Tensor | None]:
+        ref_logp = workers.infer(partial(logp_of, reference), rows) if reference else None
+        old_logp = forward.infer(rows, keep=cfg.minibatches == 1) if needs_old else None
+        return old_logp, ref_logp
+
+    loss = partial(grpo_loss, cfg, forward)
     for step in run.steps():
         # 1. Sample a group of responses to each prompt, and score them.
         draws = generator(cfg.seed, step)
         rollout = sampled = scored(prompts.batch(step), draws)
-        old_logp, ref_logp = logp, sampled_ref_logp = passes(sampled)
+        old_logp, ref_logp = old_and_reference(sampled.rows)
+        logged_logp, logged_ref_logp = old_logp, ref_logp  # metrics are of all that was sampled
 
         # 2. A group of equal scores teaches nothing. DAPO fills its place from further batches.
         kept, again = informative(sampled), 0
@@ -119,11 +120,11 @@ def train(cfg: Config, run: Run) -> None:
             kept += informative(scored(prompts.batch(step, again), draws))
         if cfg.resample and tied and kept.rows:
             rollout = kept.filter(torch.arange(len(kept.samples)) < cfg.batch_size)
-            old_logp, ref_logp = passes(rollout)
+            old_logp, ref_logp = old_and_reference(rollout.rows)
 
         # 3. Judge each response against its group.
         kl = torch.zeros(len(rollout.samples))
-        if old_logp is not None and ref_logp is not None:
+        if old_logp is not None and ref_logp is not None:  # only RLOO reads it
             kl = ppo.response_kl(old_logp.cpu(), ref_logp.cpu(), rollout.mask)
         advantages = estimate_advantages(cfg, shaped(rollout).to(kl), kl.view(-1, group))
 
@@ -135,8 +136,8 @@ def train(cfg: Config, run: Run) -> None:
             for part in ppo.minibatches(len(rollout.rows), cfg.minibatches, cfg.ppo_epochs, draws):
                 run.log(optimizer.update(step, loss, rollout.rows, part, **given), mean=True)
         run.log({"kl_coef": cfg.kl_coef, "tied_fraction": tied})
-        logp = forward.recall(sampled.rows) if logp is None else logp
-        monitor.after_step(sampled, logp, sampled_ref_logp)  # metrics, the guard and evaluation
+        logged_logp = forward.recall(sampled.rows) if logged_logp is None else logged_logp
+        monitor.after_step(sampled, logged_logp, logged_ref_logp)  # metrics, guard, evaluation
     monitor.finish()
 
 
@@ -157,7 +158,7 @@ def grpo_loss(
 ) -> dict[str, Tensor]:
     """One micro-batch. The optimiser takes the mean, over tokens or responses as the shape says."""
     logp, mask = forward(batch), batch.mask
-    old_logp = logp.detach() if old_logp is None else old_logp
+    old_logp = logp.detach() if old_logp is None else old_logp  # a ratio of 1 has a gradient
     clipped_loss = ppo.sequence_policy_loss if cfg.recipe == "gspo" else ppo.policy_loss
     loss, clipped = clipped_loss(logp, old_logp, advantages[:, None], mask, cfg.clip, cfg.clip_high)
     if ref_logp is not None and cfg.recipe != "rloo":

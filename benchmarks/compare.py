@@ -26,6 +26,7 @@ from work import ONLINE, Work, write_rows
 
 from minirlhf.common.console import say
 from minirlhf.common.flags import flag, parse
+from minirlhf.kernels.linear import KERNEL_CACHES, linear
 from minirlhf.pretrained import hardware, load_model, load_tokenizer, save_model
 
 HERE = Path(__file__).resolve().parent
@@ -44,7 +45,7 @@ class Config:
     steps: int = flag(3, "timed in each run, after one to warm up")
     repeats: int = flag(3, "runs of each side")
     precision: Literal["fp32", "bf16"] | None = flag(None, "(default: bf16 if in hardware)")
-    compile: bool | None = flag(None, "our side (default: as a run of this length would)")
+    compile: bool = flag(True, "our trainers, as a long run's are")
     profile: bool = flag(True, "one more of our steps, for its FLOP and where its time goes")
     micro_batch_tokens: int = flag(0, "ours (default: the trainers')")
     peer_micro_batch: list[int] = flag([], "rows to try (default: 1, 2, 4...; on a GPU, all)")
@@ -66,10 +67,11 @@ class Runner:
         shutil.rmtree(Path(work.folder) / "run", ignore_errors=True)
         paths = os.pathsep.join(filter(None, [release, str(HERE.parent)]))
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # the peer would take all
+        env = {name: x for name, x in os.environ.items() if name not in KERNEL_CACHES}  # ours alone
         start = time.time()
         done = subprocess.run(
             [sys.executable, HERE / f"{side}.py", json.dumps(asdict(work))],
-            env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": gpu},
+            env=env | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": gpu},
             capture_output=True,
             text=True,
         )
@@ -144,7 +146,7 @@ def product_rate(device: str, precision: str) -> float:
     times: list[float] = []
     while len(times) < 10 and sum(times) < 5:  # emulated bf16 is very slow
         start = time.perf_counter()
-        (x @ x)[0, 0].item()
+        linear(x, x)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
 

@@ -31,7 +31,7 @@ VARIANTS = {
 }
 # All but the first start from a tiny model that says random words.
 JOBS = {
-    "film": "--steps 50",
+    "film": "--steps 50 --train-layers 0",
     "easy to game": f"--reward {guard.__file__}:wells --kl-target 3 --steps 200",
     "rare success": f"--reward {__file__}:rare_success --steps 200 --lr 3e-4",
 }

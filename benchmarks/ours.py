@@ -20,7 +20,8 @@ from minirlhf.pretrained.loader import Loader
 from minirlhf.run import Run
 from minirlhf.sampler import Sampling
 
-PRODUCTS = [f"aten::{op}" for op in "mm addmm addmm_ mkldnn_linear mkldnn_convolution".split()]
+PRODUCTS = ["aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise"]
+ATTENTION = "attention", "attn", "embedding_bag"  # the last is the sampler's, on a CPU
 
 
 def timed(work: Work, steps: Iterable[int]) -> Iterator[int]:
@@ -47,12 +48,13 @@ def summary(profiler: profile, device: str) -> dict[str, object]:
             first, second = event.input_shapes[event.key.startswith("aten::addmm") :][:2]
             flop += 2 * prod(first) * prod(second) // first[1] * event.count
         kind = "matrix products" if event.key in PRODUCTS else event.key
-        kind = "attention" if "attention" in kind or "attn" in kind else kind
+        kind = "attention" if any(word in kind for word in ATTENTION) else kind
         kind = "compiled kernels" if "Compiled" in kind else kind
         if device == "cpu" or event.device_type.name == "CPU":  # kernels count under their callers
             spent = event.self_cpu_time_total if device == "cpu" else event.self_device_time_total
             times[kind] += spent
-    shares = {kind: round(time / times.total(), 3) for kind, time in times.most_common(12)}
+    total = times.total() or 1  # a profiler may see none of a GPU's kernels
+    shares = {kind: round(time / total, 3) for kind, time in times.most_common(12)}
     return {"flop": flop, "profile": shares}
 
 
@@ -79,18 +81,18 @@ def train(work: Work, settings: dict[str, object]) -> None:
     settings |= {"compile": work.compile, "lora_rank": work.lora_rank, "max_length": 2048}
     settings |= {"save_every": work.steps + 2}
     if work.task in ONLINE:
-        settings |= {"reward": [work.reward], "max_new_tokens": work.new_tokens, "ema_decay": 0}
-        settings |= {"ppo_epochs": EPOCHS, "minibatches": 1, "hold_length": False}
+        settings |= {"reward": [work.reward], "max_new_tokens": work.new_tokens}
+        settings |= {"ppo_epochs": EPOCHS, "minibatches": 1}
         if work.task == "ppo":
-            settings |= {"critic": work.reward}
+            settings |= {"critic": work.reward, "ema_decay": 0, "hold_length": False}
         else:
-            settings |= {"advantage": work.task, "group_size": GROUP}
+            settings |= {"recipe": work.task, "group_size": GROUP, "kl_coef": 0.05}
 
     class TimedRun(Run):
         def steps(self) -> Iterator[int]:
             return timed(work, super().steps())
 
-    script = importlib.import_module("train_ppo" if work.task in ONLINE else f"train_{work.task}")
+    script = importlib.import_module(f"train_{work.task.replace('rloo', 'grpo')}")
     with TimedRun(cfg := script.Config(**settings)) as run:
         script.train(cfg, run)
 

@@ -177,7 +177,7 @@ class Transformer(nn.Module):
             self.final_norm = norm(c, c.width)
 
         self.head = None if c.outputs or c.tied else Linear(c.embed_width, c.vocab_size, bias=False)
-        if c.outputs:  # always in fp32: bf16 would round scores to two or three digits
+        if c.outputs:  # never in bf16, which would round scores to two or three digits
             self.score = nn.Linear(c.embed_width, c.outputs, bias=False)
 
     def forward(self, batch: Batch, read: Tensor) -> Tensor:

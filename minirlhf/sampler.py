@@ -16,13 +16,16 @@ import torch
 from torch import Tensor
 
 from minirlhf.batch import Row, fill
-from minirlhf.kernels.cache import Cache, Decode, Prefill, Text
+from minirlhf.kernels.cache import Cache, Prefill, Step, Text
 from minirlhf.kernels.compiling import compiled
 from minirlhf.kernels.cuda import integers
 from minirlhf.kernels.decoding import Decoding
 from minirlhf.kernels.linear import linear
 from minirlhf.kernels.search import quantile
 from minirlhf.model import Transformer
+
+ASK_EVERY = 16  # tokens between looks for a stop text
+AHEAD = 16  # tokens that a GPU draws before the host waits to read them
 
 
 @dataclass(frozen=True)
@@ -33,19 +36,19 @@ class Sampling:
     # For inference only. PPO's KL and ratios assume that rollouts come from the full softmax.
     top_k: int = 0
     top_p: float = 1.0
-    # A response's length at a stop text, or 0 while it has none. It is asked every 16 tokens.
+    # A response's length at a stop text, or 0 while it has none. It is asked now and then.
     ended: Callable[[Sequence[int]], int] = lambda response: 0
 
     def over(self, response: Sequence[int]) -> bool:
         stopped = response[-1] in self.stop_ids or len(response) == self.max_new_tokens
-        return stopped or (len(response) % 16 == 0 and self.ended(response) > 0)
+        return stopped or (len(response) % ASK_EVERY == 0 and self.ended(response) > 0)
 
 
 @singledispatch  # another kind of model may bring its own prefill and decode
 def prefill(
     model: Transformer, cache: Cache, start: Text, prompts: Sequence[Sequence[int]]
 ) -> list[Text]:
-    """Run prompts that all begin with `start`, in one pass, up to their last tokens."""
+    """Run prompts that begin with `start`, in one pass. `decode` will run their last tokens."""
     texts = [cache.branch(start, next_id=prompt[-1]) for prompt in prompts]
     rests = [prompt[start.length : -1] for prompt in prompts]
     if ids := list(chain(*rests)):
@@ -57,7 +60,7 @@ def prefill(
 
 
 @singledispatch
-def decode(model: Transformer, run: Decode, ids: Tensor) -> Tensor:
+def decode(model: Transformer, run: Step, ids: Tensor) -> Tensor:
     """Run one more token of each text. Returns their states, [rows, width]."""
     attention = [partial(run.attention, layer) for layer in range(model.config.layers)]
     return model.hidden_states(ids, run.positions, attention)
@@ -87,7 +90,7 @@ def step(
     uniform: Tensor,
 ) -> Tensor:
     """Each text's last id -> its next. On a GPU, all of this is one CUDA graph."""
-    hidden, matrix = decode(model, Decode(cache, table), ids), model.vocabulary_matrix()
+    hidden, matrix = decode(model, Step(cache, table), ids), model.vocabulary_matrix()
     return draw(linear(hidden.to(matrix.dtype), matrix), uniform, sampling)
 
 
@@ -109,35 +112,37 @@ def generate(
     if not min(lengths) or max(lengths) + limit > model.config.context:
         raise ValueError(f"a prompt needs from 1 to {model.config.context - limit} tokens")
     decoder = (decoding or Decoding()).prepare(model, step, sampling, prompts, group, pass_tokens)
-    model, cache, on_cpu = decoder.model, decoder.cache, model.device.type == "cpu"
+    copy, cache, on_cpu = decoder.model, decoder.cache, model.device.type == "cpu"
     uniform = uniform.flatten(0, 1).cpu()  # [responses, limit]
     responses: list[list[int]] = [[] for _ in uniform]
-    waiting, texts = iter(range(len(prompts))), dict[int, Text]()  # of unfinished responses
+    waiting = iter(range(len(prompts)))
+    texts: dict[int, Text] = {}  # of each unfinished response whose prompt has been run
 
     with compiled(False) if on_cpu else nullcontext():  # the compiler can't read prepacked weights
         start = Text()
-        if decoder.shared:
-            (start,) = prefill(model, cache, start, [prompts[0][: decoder.shared + 1]])
+        if decoder.shared:  # run as a prompt, whose last token is left
+            (start,) = prefill(copy, cache, start, [prompts[0][: decoder.shared + 1]])
         costs = [length - start.length for length in lengths]
         while True:
             # 1. Finished responses give their rows to waiting prompts, once a pass is worth it.
             free = decoder.rows - len(texts)
-            joining = list(islice(waiting, math.ceil(free / group) * (4 * free >= decoder.rows)))
-            for part in fill(joining, costs, pass_tokens):
-                prefilled = prefill(model, cache, start, [prompts[n] for n in part])
-                for n, prompt in zip(part, prefilled, strict=True):
-                    for number in range(n * group, (n + 1) * group):
-                        texts[number] = cache.branch(prompt, prompt.next_id)
+            joining = islice(waiting, math.ceil(free / group) if free >= decoder.rows / 4 else 0)
+            for part in fill(list(joining), costs, pass_tokens):
+                prefilled = prefill(copy, cache, start, [prompts[p] for p in part])
+                for p, prompt in zip(part, prefilled, strict=True):
+                    for n in range(p * group, (p + 1) * group):
+                        texts[n] = cache.branch(prompt, prompt.next_id)
                     cache.release(prompt)
-            if not (live := list(texts)[: decoder.rows]):
+            live = list(texts)[: decoder.rows]  # the oldest; some of the last group may still wait
+            if not live:
                 break
 
-            # 2. Draw a token for each row. A GPU draws several, as the host must wait to read them.
-            done = [len(responses[n]) for n in live]
+            # 2. Draw a token for each row or, on a GPU, several.
+            so_far = torch.tensor([len(responses[n]) for n in live])
             drawn = [integers([texts[n].next_id for n in live], model.device)]
-            for t in range(1 if on_cpu else min(16, limit - max(done))):
+            for t in range(1 if on_cpu else min(AHEAD, limit - int(so_far.max()))):
                 table = cache.advance([texts[n] for n in live])
-                drawn.append(decoder.step(table, drawn[-1], uniform[live, [n + t for n in done]]))
+                drawn.append(decoder.step(table, drawn[-1], uniform[live, so_far + t]))
 
             # 3. Add them to the responses, up to the end of each.
             for n, ids in zip(live, torch.stack(drawn[1:], dim=1).tolist(), strict=True):

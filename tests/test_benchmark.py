@@ -11,7 +11,7 @@ def test_both_sides_run_and_the_table_has_their_ratio(tmp_path):
     pytest.importorskip("trl")
     pytest.importorskip("peft")
     flags = "--model tiny --tasks dpo --lengths 6 4 --batch 2 --steps 1 --repeats 1"
-    flags += " --peer-micro-batch 2 --precision fp32"
+    flags += " --peer-micro-batch 2 --precision fp32 --no-compile"
     line = [sys.executable, ROOT / "benchmarks/compare.py", *flags.split(), "--releases", ""]
     done = subprocess.run([*line, "--log", tmp_path / "log"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

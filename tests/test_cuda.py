@@ -1,6 +1,8 @@
 """The GPU path. Tests that take `gpu` run on the pretend one, and on a real one if there is any."""
 
+import gc
 import json
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -127,8 +129,23 @@ def test_the_cache_is_sized_by_its_bytes_and_the_free_memory(free, rows, monkeyp
         tokens = hardware.micro_batch_tokens(model.config, model.device)
     prompts, limits = [[n] * 512 for n in range(999)], decoding.Decoding(int(free) // 2)
     decoder = limits.prepare(model, step, Sampling(512), prompts, 1, tokens)
-    assert decoder.rows == min(tokens // 8, free // 2 // (131072 * 1024))
-    assert decoder.rows >= 0.9 * rows and decoder.cache * 32 * 131072 <= free / 2
+    copies = 2 ** (rows - 1).bit_length() * 1024 * 131072 / 32
+    assert decoder.rows == rows and decoder.cache * 32 * 131072 + copies <= free / 2
+
+
+def test_a_cache_is_freed_as_soon_as_another_model_is_sampled_or_loaded(tiny):
+    gc.disable()
+    try:
+        with pretend_gpu():
+            loader, caches = Loader(Settings(device="cuda")), []
+            for model in [loader.load(tiny) for _ in range(2)]:
+                loader.workers.sample(model, PROMPTS, Sampling(2), generator(0))
+                caches.append(weakref.ref(loader.workers.decoding._kept[2].cache))
+            assert [cache() is None for cache in caches] == [True, False]
+            loader.load(tiny)
+            assert caches[1]() is None
+    finally:
+        gc.enable()
 
 
 def test_the_cache_leaves_room_for_what_is_trained(tiny):

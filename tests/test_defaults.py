@@ -42,6 +42,18 @@ def ppo(out, **flags):
     return json.loads((out / "config.json").read_text())
 
 
+def test_the_film_jobs_own_settings_reach_no_other_job_and_yield_to_flags():
+    def chosen(**flags):
+        cfg = train_ppo.Config(**flags)
+        return cfg.train_layers, cfg.steps, cfg.lr, cfg.kl_coef
+
+    assert chosen() == chosen(seed=1) == (3, 70, 2e-4, 0.06)
+    assert chosen(epochs=1, lr=1e-5, kl_target=2) == (3, None, 1e-5, None)
+    others = [{"model": "m"}, {"data": ["d"], "reward": ["r"]}, {"max_new_tokens": 64}]
+    for flags in [*others, {"lora_rank": 8}, {"train_layers": 0}]:
+        assert chosen(**flags) == (0, 100, None, None)
+
+
 def test_film_reviews_are_all_or_nothing(tiny, pairs, capsys):
     cfg = train_ppo.Config(model="another")
     assert (cfg.data, cfg.reward) == ([OPENINGS], [SENTIMENT])

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from minirlhf.batch import Row, pack
 from minirlhf.distributed import Workers, generator
-from minirlhf.kernels.cache import PAGE, Cache, Decode, Text
+from minirlhf.kernels.cache import PAGE, Cache, Step, Text
 from minirlhf.kernels.decoding import TOKENS_PER_ROW, Decoding, make_ready
 from minirlhf.kernels.search import quantile
 from minirlhf.model import Transformer
@@ -28,7 +28,7 @@ def test_cached_logits_equal_plain_ones(name, shared):
     (start,) = prefill(model, cache, Text(), [[*opening, 0]])
     texts = prefill(model, cache, start, prompts)
     given = [torch.tensor([text.next_id for text in texts]), *(torch.full([3], n) for n in more)]
-    states = [decode(model, Decode(cache, cache.advance(texts)), ids) for ids in given]
+    states = [decode(model, Step(cache, cache.advance(texts)), ids) for ids in given]
     cached = torch.stack(states, dim=1) @ model.vocabulary_matrix().T
     for prompt, got in zip(prompts, cached, strict=True):
         assert_close(got, all_logits(model, prompt + more)[len(prompt) - 1 :], atol=1e-4, rtol=0)

@@ -5,11 +5,11 @@ import torch
 from helpers import failure, random_rows, stored_model, train, weights, without_times
 from torch.testing import assert_close
 
-from minirlhf.batch import pack
+from minirlhf.batch import Row, pack
 from minirlhf.common.settings import TrainSettings
 from minirlhf.ema import EMA
 from minirlhf.logits import logprobs
-from minirlhf.pretrained import load_model
+from minirlhf.pretrained import load_model, load_tokenizer, save_model
 from minirlhf.pretrained.loader import Loader
 from minirlhf.run import checkpoint
 
@@ -82,3 +82,16 @@ def test_with_lora_only_the_top_blocks_get_adapters(tiny, pairs, tmp_path):
 def test_more_blocks_than_the_model_has_are_refused(tiny, pairs, tmp_path, capsys):
     message = failure(capsys, train, "sft", model=tiny, data=pairs, out=tmp_path, train_layers=3)
     assert "--train-layers can be at most 2" in message
+
+
+def test_a_frozen_head_learns_a_stop_token_that_it_never_wrote(tiny, pairs, tmp_path):
+    model, base, batch = load_model(tiny), tmp_path / "base", pack([Row([5], [[0, 0]])])
+    model.embed.weight.data[100:140] = model.embed.weight.data[0]  # so it has 40 twins
+    save_model(model, load_tokenizer(tiny), base)
+    policy, below = top_block(base), []
+    policy.blocks[0].register_forward_hook(lambda *call: below.append(call[-1].requires_grad))
+    logprobs(policy, batch)
+    assert below == [False]
+    train("sft", model=base, data=pairs, out=tmp_path / "run", train_layers=1, lr=0.01)
+    before, after = (weights(f)["transformer.wte.weight"] for f in (base, tmp_path / "run/model"))
+    assert (before != after).any(-1).nonzero().tolist() == [[0]]

@@ -15,8 +15,9 @@ LONGEST_ROW = 32768  # tokens, by default
 WINDOW = 1024
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
 ROLLOUT_STEPS = 100
-FILM = {"steps": 70, "train_layers": 3, "lr": 2e-4, "minibatches": 1}
-FILM |= {"kl_target": 5.0, "kl_spring": 2.0}
+FILM = {"steps": 70, "train_layers": 3, "lr": 2e-4, "minibatches": 1, "eval_every": 24}
+FILM |= {"kl_target": 5.0, "kl_coef": 0.06, "kl_spring": 2.0}
+ANOTHER_JOB = {"model", "data", "reward", "max_new_tokens", "train_layers", "lora_rank"}
 
 
 def learning_rate(small: float, large: float | None = None) -> Any:
@@ -171,11 +172,11 @@ class RolloutSettings(RewardSettings, TrainSettings):
 
     @classmethod
     def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """PPO's film job has settings of its own, unless another model or part of it is trained."""
+        """PPO's film job has settings of its own, which were tuned for it alone."""
         given, is_ppo = super().completed(given), FILM.keys() <= {spec.name for spec in fields(cls)}
-        if not is_ppo or given.keys() & {"model", "data", "reward", "train_layers", "lora_rank"}:
+        if not is_ppo or given.keys() & ANOTHER_JOB:
             return given
-        taken = {*given, *["steps"] * ("epochs" in given)}
+        taken = {*given, *["steps"] * ("epochs" in given), *["kl_coef"] * ("kl_target" in given)}
         tuned = {name: value for name, value in FILM.items() if name not in taken}
         say(f"Chose {' '.join(f'{option(k)} {x:g}' for k, x in tuned.items())}, for film reviews.")
         return given | tuned

@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.kernels.attention import PackedAttention
-from minirlhf.kernels.cuda import integers
+from minirlhf.kernels.cuda import integers, power_of_two
 
 PAGE = 32  # tokens
 Slots = tuple[Tensor, Tensor]  # for each token: its page, and its place on the page
@@ -95,7 +95,7 @@ class Cache:
         counts = np.array([len(text.pages) for text in texts])
         width = int(counts.max())
         if not self.keys.is_cpu:  # each width needs a CUDA graph
-            width = 1 << (width - 1).bit_length()
+            width = power_of_two(width)
         pages = np.fromiter(chain.from_iterable(reversed(text.pages) for text in texts), np.int64)
         table = np.zeros((len(texts), width, 3), dtype=np.int64)
         table[np.arange(width) < counts[:, None]] = np.c_[
@@ -139,7 +139,7 @@ class Prefill:
 Reader = Callable[[int, Tensor], Tensor]  # (layer, q) -> [texts, heads, head_dim]
 
 
-class Decode:
+class Step:
     """Attention for one more token of each text in a table from `Cache.advance`."""
 
     def __init__(self, cache: Cache, table: Tensor) -> None:
@@ -167,18 +167,7 @@ class Decode:
         bias = (zero if bias is None else bias.to(zero.dtype)).where(visible[:, None], -math.inf)
         if self.age.is_cpu:
             return self._by_bags(visible, heads, scale, bias)
-        return partial(self._gathered, scale, bias)
-
-    def _gathered(self, scale: float, bias: Tensor, layer: int, q: Tensor) -> Tensor:
-        """Copy each text's pages into a line. Its shapes are the table's, as a CUDA graph needs."""
-        k, v = (
-            x[layer][self.pages].flatten(1, 2).transpose(1, 2)  # [texts, kv_heads, slots, head_dim]
-            for x in (self.cache.keys, self.cache.values)
-        )
-        # The heads that share a key head take the place of a sequence of queries.
-        q = q.unflatten(1, (k.shape[1], -1))
-        mask = bias[:, :, None]
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).flatten(1, 2)
+        return partial(_gathered, self.cache, self.pages, scale, bias)
 
     def _by_bags(self, visible: Tensor, heads: int, scale: float, bias: Tensor) -> Reader:
         """Read only the pages that have a visible token, where they lie.
@@ -210,6 +199,16 @@ class Decode:
             return _sums(values[layer], tokens, each_head, weights).view(q.shape)
 
         return read
+
+
+def _gathered(
+    cache: Cache, pages: Tensor, scale: float, bias: Tensor, layer: int, q: Tensor
+) -> Tensor:
+    """Copy each text's pages into a line. Its shapes are the table's, as a CUDA graph needs."""
+    k, v = (x[layer][pages].flatten(1, 2).transpose(1, 2) for x in (cache.keys, cache.values))
+    # The heads that share a key head take the place of a sequence of queries.
+    q = q.unflatten(1, (k.shape[1], -1))  # [texts, kv_heads, heads / kv_heads, head_dim]
+    return F.scaled_dot_product_attention(q, k, v, bias[:, :, None], scale=scale).flatten(1, 2)
 
 
 def _sums(matrix: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:

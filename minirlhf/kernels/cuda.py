@@ -15,6 +15,11 @@ def integers(values: ArrayLike, device: torch.device | str) -> Tensor:
     return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
 
+def power_of_two(n: int) -> int:
+    """The least that is not under n."""
+    return 1 << (n - 1).bit_length()
+
+
 def free_bytes(device: torch.device) -> int:
     """What the GPU has free, with what PyTorch holds there and doesn't use."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -90,7 +95,7 @@ class Graphed:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         rows = len(inputs[0])
-        if extra := (1 << (rows - 1).bit_length()) - rows:
+        if extra := power_of_two(rows) - rows:
             inputs = tuple(torch.cat([x, x[:1].expand(extra, *x.shape[1:])]) for x in inputs)
         if (shapes := tuple(x.shape for x in inputs)) not in self.graphs:
             fixed, graph = [x.to(self.device, copy=True) for x in inputs], torch.cuda.CUDAGraph()

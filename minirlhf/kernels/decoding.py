@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from minirlhf.kernels.cache import PAGE, Cache
-from minirlhf.kernels.cuda import Graphed, free_bytes
+from minirlhf.kernels.cuda import Graphed, free_bytes, power_of_two
 from minirlhf.kernels.linear import prepack
 
 # Not a share of the free memory: the number of rows affects rounding, and a rerun must repeat it.
@@ -54,26 +54,37 @@ class Decoding:
             columns = zip(*(ids[:-1] for ids in prompts), strict=False)
             shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns))) // PAGE * PAGE
 
+        own, prompt = (math.ceil(n / PAGE) for n in (sampling.max_new_tokens, longest - shared))
+
         def pages(rows: int) -> int:
             """The most that so many rows can need: each may be the last of its group."""
-            own, prompt = (math.ceil(n / PAGE) for n in (sampling.max_new_tokens, longest - shared))
             return shared // PAGE + min(rows, len(prompts)) * prompt + rows * own
+
+        def copies(rows: int) -> int:
+            """The room, in pages, of a GPU's copy of one layer's keys and values for every row."""
+            lines = power_of_two(rows) * power_of_two(shared // PAGE + prompt + own)
+            return 0 if device.type == "cpu" else math.ceil(lines / c.layers)
 
         if self.cache_bytes is None:
             self.cache_bytes = free_bytes(device) // 2 if device.type == "cuda" else CPU_CACHE_BYTES
         key_size = 4 if device.type == "cpu" else model.dtype.itemsize
         page_bytes = PAGE * c.layers * c.kv_heads * c.head_dim * (key_size + model.dtype.itemsize)
         room, most = self.cache_bytes // page_bytes, pass_tokens // TOKENS_PER_ROW
-        rows = max(1, bisect_right(range(1, min(most, len(prompts) * group) + 1), room, key=pages))
+        counts = range(1, min(most, len(prompts) * group) + 1)
+        rows = max(1, bisect_right(counts, room, key=lambda n: pages(n) + copies(n)))
 
         needed = pages(rows)
         if not (decoder := self._refreshed(model, sampling, needed)):
             if device.type == "cuda":  # with room to spare, for the next step's longer prompts
-                needed = max(needed, min(2 * needed, room))
+                needed = max(needed, min(2 * needed, room - copies(rows)))
             decoder = _new_decoder(model, step, sampling, needed)
             self._kept = (model, sampling, decoder) if device.type == "cuda" else None
         decoder.rows, decoder.shared = rows, shared
         return decoder
+
+    def forget(self) -> None:
+        """Free what is kept: the last model, its copy, the cache and the graphs."""
+        self._kept = None
 
     def _refreshed(self, model: Any, sampling: Any, pages: int) -> Decoder | None:
         """The kept decoder if it will do, with the model's weights as they are now."""

@@ -4,6 +4,7 @@ On an x86 CPU, PyTorch gives fp32 products to MKL, which on AMD's processors lea
 oneDNN, which PyTorch also ships, uses it, and is then over twice as fast.
 """
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,13 +14,16 @@ from torch import Tensor, nn
 
 LARGE = 2**16  # weights in a matrix that repays oneDNN's cost of setting up
 SLICE = 4096  # rows of a sum that stay in the processor's cache
+# It keeps a kernel for each shape, and each batch has a new one. By default they come to 700 MB.
+KERNEL_CACHES = "LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+os.environ.update({name: os.environ.get(name, "64") for name in KERNEL_CACHES})
 _X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not torch.compiler.is_compiling() and weight.is_mkldnn:
         return _onednn(x, weight, bias)
-    if _suits_onednn(weight) and weight.dtype == torch.float32:  # bf16 goes there anyway
+    if _suits_onednn(weight) and x.ndim == 2 and x.dtype == torch.float32:  # bf16 goes anyway
         return torch.ops.minirlhf.linear(x, weight, bias)
     return F.linear(x, weight, bias)
 

@@ -190,7 +190,7 @@ def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor
         for key, piece in their_pieces(config, path, weight).items():
             held = as_stored(piece).cpu()
             held = held if held.dtype == torch.float32 else _unrounded(held, stored, key).float()
-            yield key, held + as_stored(changes[key]).cpu() if merging else held
+            yield key, held + as_stored(changes[key]) if merging else held
 
 
 def _unrounded(held: Tensor, stored: StoredWeights | None, key: str) -> Tensor:

@@ -90,7 +90,7 @@ class Loader:
         tokenizer.suit(cfg.chat_template)
         if ids := lora.untrained(model, tokenizer.stop_ids):
             say(f"The model never learnt to write {tokenizer.show(ids)}, so that is trained too.")
-            lora.train_rows(model, ids)
+            lora.train_rows(model, ids, as_input=not cfg.train_layers)
 
     def _use(self, precision: str, role: str) -> None:
         """TF32 is one switch for all models, so it is on only while none needs whole fp32."""
@@ -113,6 +113,7 @@ class Loader:
         trained: Collection[nn.Module] = (),
         precision: str = "",
     ) -> None:
+        self.workers.decoding.forget()
         self._fitting.append(hardware.micro_batch_tokens(model.config, self.device))
         self.workers.micro_batch_tokens = self.settings.micro_batch_tokens or min(self._fitting)
         # The matrices follow once their type is known: in fp32 they may not fit on the device.

@@ -36,14 +36,15 @@ class Adapted(Linear):
         return super().forward(x).addmm_(narrow, self.b.to(self.dtype).T)
 
     def change(self) -> Tensor:
-        return self.scale * self.b.detach() @ self.a.detach()
+        return self.scale * self.b.detach().cpu() @ self.a.detach().cpu()  # never in TF32
 
 
 class Rows(nn.Module):
     """A frozen vocabulary matrix, of which a few rows are trained."""
 
-    def __init__(self, base: Tensor, ids: Sequence[int]) -> None:
+    def __init__(self, base: Tensor, ids: Sequence[int], as_input: bool) -> None:
         super().__init__()
+        self.as_input = as_input  # if not, frozen blocks above it need no backward pass
         self.base = nn.Buffer(base, persistent=False)
         self.ids = nn.Buffer(torch.tensor(ids, device=base.device), persistent=False)
         self.change = nn.Parameter(base.new_zeros(len(ids), base.shape[1]))
@@ -53,7 +54,8 @@ class Rows(nn.Module):
         return self.base.index_add(0, self.ids, self.change)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.base[ids] + (ids[..., None] == self.ids).float() @ self.change
+        change = self.change if self.as_input else self.change.detach()
+        return self.base[ids] + (ids[..., None] == self.ids).float() @ change
 
 
 def untrained(model: Transformer, ids: Sequence[int]) -> list[int]:
@@ -65,8 +67,8 @@ def untrained(model: Transformer, ids: Sequence[int]) -> list[int]:
     return found
 
 
-def train_rows(model: Transformer, ids: Sequence[int]) -> None:
-    rows = Rows((model.head or model.embed).weight, ids)
+def train_rows(model: Transformer, ids: Sequence[int], as_input: bool = True) -> None:
+    rows = Rows((model.head or model.embed).weight, ids, as_input)
     model.add_module("head" if model.head else "embed", rows)
 
 

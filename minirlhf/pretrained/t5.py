@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from minirlhf import sampler
 from minirlhf.batch import Batch, Row, pack
 from minirlhf.kernels.attention import PackedAttention
-from minirlhf.kernels.cache import Cache, Decode, Text
+from minirlhf.kernels.cache import Cache, Step, Text
 from minirlhf.kernels.compiling import region
 from minirlhf.kernels.cuda import integers
 from minirlhf.model import Block, Linear, ModelConfig, Transformer, embedding, norm
@@ -181,7 +181,7 @@ def prefill(model: T5, cache: Cache, start: Text, prompts: Sequence[Sequence[int
 
 
 @sampler.decode.register
-def decode(model: T5, run: Decode, ids: Tensor) -> Tensor:
+def decode(model: T5, run: Step, ids: Tensor) -> Tensor:
     heads, in_prompt = model.config.heads, run.age > run.positions[:, None]
     bias = model.bias(run.age, causal=True).transpose(0, 1)  # [rows, heads, slots]
     read_own = run.reader((run.age >= 0) & ~in_prompt, heads, scale=1, bias=bias)

@@ -256,6 +256,7 @@ class Run:
             say(f"Running uncompiled: {obstacle}.")
         choices["compile"] = wanted and not obstacle
         self._scopes.enter_context(compiling.compiled(choices["compile"]))
+        self.workers.decoding.forget()  # any graphs so far are of uncompiled kernels
 
     def _evaluate_if_due(self) -> None:
         if self._evaluate and self.time_to_evaluate:
