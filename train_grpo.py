@@ -1,13 +1,12 @@
 """GRPO and its relatives: no critic, as a response is judged against the others to its prompt.
 
-    python train_grpo.py --model runs/sft/model --data questions.jsonl --reward check.py:correct
-    python train_grpo.py --recipe dapo ...
+    python train_grpo.py --model M --data questions.jsonl --reward check.py:correct --recipe dapo
 
 docs/papers.md has each recipe's equation. Only RLOO's gradient is that of E[score] - beta KL.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -78,8 +77,7 @@ def train(cfg: Config, run: Run) -> None:
 
     def scored(queries: Sequence[Query], draws: torch.Generator) -> Rollout:
         rollout = respond(policy, queries, draws, group)
-        rollout.rewards = reward.start(rollout.samples)()
-        return rollout
+        return replace(rollout, rewards=reward.start(rollout.samples)())
 
     def shaped(rollout: Rollout) -> Tensor:
         """[prompts, group]. Centring comes first, so that scaling can't enlarge mere rounding."""
@@ -95,21 +93,19 @@ def train(cfg: Config, run: Run) -> None:
     optimizer = run.optimizer(prompts, policy)
     logp_of = partial(logprobs, temperature=cfg.temperature)
     forward = script.Passes(partial(logp_of, policy), optimizer)
+    loss = partial(grpo_loss, cfg, forward)
     run.begin(prompts, optimizer, scale=scale, monitor=monitor)
-    # In a single update, the policy in the loss is the one that sampled, and needs no other pass.
-    kl_in_reward = cfg.recipe == "rloo" and cfg.kl_coef > 0
-    needs_old = cfg.ppo_epochs * cfg.minibatches > 1 or cfg.resample > 0 or kl_in_reward
+    # In a single update the loss's own pass gives the old log-probs, unless they are wanted first.
+    single = cfg.ppo_epochs * cfg.minibatches == 1 and not cfg.resample
+    needs_old = not single or (cfg.recipe == "rloo" and cfg.kl_coef > 0)
 
     def old_and_reference(rows: Sequence[Row]) -> tuple[Tensor | None, Tensor | None]:
         ref_logp = workers.infer(partial(logp_of, reference), rows) if reference else None
-        old_logp = forward.infer(rows, keep=cfg.minibatches == 1) if needs_old else None
-        return old_logp, ref_logp
+        return (forward.infer(rows, keep=cfg.minibatches == 1) if needs_old else None), ref_logp
 
-    loss = partial(grpo_loss, cfg, forward)
     for step in run.steps():
         # 1. Sample a group of responses to each prompt, and score them.
-        draws = generator(cfg.seed, step)
-        rollout = sampled = scored(prompts.batch(step), draws)
+        rollout = sampled = scored(prompts.batch(step), draws := generator(cfg.seed, step))
         old_logp, ref_logp = old_and_reference(sampled.rows)
         logged_logp, logged_ref_logp = old_logp, ref_logp  # metrics are of all that was sampled
 

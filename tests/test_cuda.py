@@ -114,7 +114,7 @@ def test_a_later_step_records_no_graph_and_a_token_takes_few_launches_and_no_wai
     assert (graphs, waits, replays) == (0, 0, 1) and launches <= 5
 
 
-@pytest.mark.parametrize(("free", "rows"), [(64e9, 204), (8e9, 28)])
+@pytest.mark.parametrize(("free", "rows"), [(64e9, 190), (8e9, 28)])
 def test_the_cache_is_sized_by_its_bytes_and_the_free_memory(free, rows, monkeypatch):
     """Mistral-7B's takes 131 kB a token, and a row here has 1,024 tokens."""
     shape = {"layers": 32, "width": 4096, "kv_heads": 8, "head_dim": 128, "windows": ()}

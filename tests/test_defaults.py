@@ -71,7 +71,8 @@ def test_the_response_limit_lets_nearly_all_answers_end(mean, letters, tmp_path,
     cfg = ppo(tmp_path / "run", model=model, data=letters, reward=reward_function("vowels"))
     cut = (1 - 1 / mean) ** cfg["max_new_tokens"]
     assert 1e-4 < cut < 0.07
-    assert " of 128 samples of the starting model were cut off" in capsys.readouterr().err
+    samples = {3: 128, 40: 32}[mean]  # fewer, if they are long
+    assert f" of {samples} samples of the starting model were cut off" in capsys.readouterr().err
 
 
 def test_a_model_that_never_ends_gets_the_room_that_there_is(letters, tmp_path, capsys):
