@@ -65,11 +65,8 @@ def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), wanted, product = (
-        ctx.saved_tensors,
-        ctx.needs_input_grad,
-        torch.ops.minirlhf.linear,
-    )
+    x, weight = ctx.saved_tensors
+    wanted, product = ctx.needs_input_grad, torch.ops.minirlhf.linear
     return (
         product(grad, weight.T, None) if wanted[0] else None,
         product(grad.T, x.T, None) if wanted[1] else None,

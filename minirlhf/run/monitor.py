@@ -57,8 +57,10 @@ class Monitor:
         self.start = self._score(self._sample(start))
         self._describe_start()
         # Its log-probs matter only once KL is high, so they wait, if there is a copy to ask.
-        starting = cache(lambda: self._measure(start, self.start).metrics())
-        if start is policy and reference:
+        starting = cache(
+            lambda: Measured.by(self.start, *self._logprobs(start, self.start)).metrics()
+        )
+        if start is policy and reference and reward.learned:
             starting()
         self.guard = Guard(self.start, reward, starting)
         self.lengths = LengthWatch(median(map(len, self.start.responses)))
@@ -123,14 +125,18 @@ class Monitor:
         return replace(rollout, rewards=self.reward.start(rollout.samples)())
 
     def _measure(self, model: Transformer, rollout: Rollout) -> Measured:
-        scoring = rollout.rewards.copy if rollout.rewards else self.reward.start(rollout.samples)
+        scoring = self.reward.start(rollout.samples)  # a server works while the passes run
+        logp, ref_logp = self._logprobs(model, rollout)
+        return Measured.by(replace(rollout, rewards=scoring()), logp, ref_logp)
+
+    def _logprobs(self, model: Transformer, rollout: Rollout) -> tuple[Tensor, Tensor | None]:
+        """Under the model, and under the reference if there is one."""
         temperature = self.cfg.temperature
         logp = {  # one pass, if the model is the reference
             m: self.run.workers.infer(partial(logprobs, m, temperature=temperature), rollout.rows)
             for m in dict.fromkeys([model, self.reference or model])
         }
-        ref_logp = logp[self.reference] if self.reference else None
-        return Measured.by(replace(rollout, rewards=scoring()), logp[model], ref_logp)
+        return logp[model], logp[self.reference] if self.reference else None
 
     def _held_out(self, model: Transformer) -> Measured:
         """Every model and step gets the same random draws, so differences are the models'."""

@@ -13,8 +13,8 @@ from minirlhf.optim import Optimizer
 class Passes:
     """A function of a batch, for use both in a loss and outside it.
 
-    A result is reused only for the very same tokens and weights. So whatever a script does between
-    the two uses, the worst that can happen is that the pass is run again.
+    A result is reused only for the very same tokens and weights. If either has changed, the pass
+    is run again. So the function must depend on nothing else that changes between the two uses.
     """
 
     def __init__(self, function: Callable[[Batch], Tensor], optimizer: Optimizer) -> None:
