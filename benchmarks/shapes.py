@@ -25,18 +25,19 @@ SHAPES = {
     "opt-1.3b": transformers.OPTConfig(
         hidden_size=2048, ffn_dim=8192, num_hidden_layers=24, num_attention_heads=32
     ),
+    "llama-400m": _llama(1024, 4096, 22, kv_heads=8),
     "llama-1.1b": _llama(2048, 5632, 22, kv_heads=4),
     "mistral-7b": _llama(4096, 14336, 32, kv_heads=8),
 }
 
 
-def write_shape(name: str, folder: Path, device: str) -> None:
+def write_shape(name: str, folder: Path, device: str, dtype: torch.dtype = torch.bfloat16) -> None:
     config = SHAPES[name]
     config.bos_token_id = config.eos_token_id = 0
     config.pad_token_id = None
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.save_pretrained(folder)
     vocabulary = [EOS, UNKNOWN, *WORDS]
     vocabulary += [f"w{n}" for n in range(config.vocab_size - len(vocabulary))]

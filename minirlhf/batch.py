@@ -58,6 +58,7 @@ class Batch:
     starts: Tensor  # [rows]: where each row's first token is
     ends: Tensor  # [responses]: where each response's last token is
     index: Tensor  # [responses]: each response's number in the whole of which this is a part
+    spare: bool = False  # its results are dropped: a sharded model's processes must keep in step
 
     def unpack(self, values: Tensor) -> Tensor:
         """[trained] -> [responses, time], with 0 outside the mask."""

@@ -101,6 +101,10 @@ class Workers:
         only = range(len(rows)) if only is None else only
         costs = [row.tokens for row in rows]
         mine = [only[i] for i in my_share([costs[n] for n in only])]
+        return self.packed(rows, fill(mine, costs, self.micro_batch_tokens))
+
+    def packed(self, rows: Sequence[Row], groups: list[list[int]]) -> list[Batch]:
+        """A batch for each group of rows' numbers."""
         firsts = [0, *accumulate(len(row.responses) for row in rows)]
         return [
             pack(
@@ -108,16 +112,17 @@ class Workers:
                 self.device,
                 index=[i for n in group for i in range(firsts[n], firsts[n + 1])],
             )
-            for group in fill(mine, costs, self.micro_batch_tokens)
+            for group in groups
         ]
 
     @torch.no_grad()
     def infer(self, function: Callable[[Batch], Tensor], rows: Sequence[Row]) -> Tensor:
         """`function` over all rows, with no gradients: [responses] or [responses, time, ...]."""
-        return self.join([(b.index, function(b)) for b in self.micro_batches(rows)], rows)
+        return self.join([(batch, function(batch)) for batch in self.micro_batches(rows)], rows)
 
-    def join(self, mine: list[tuple[Tensor, Tensor]], rows: Sequence[Row]) -> Tensor:
-        """Every process's results, each with its micro-batch's `index`, as one tensor."""
+    def join(self, results: list[tuple[Batch, Tensor]], rows: Sequence[Row]) -> Tensor:
+        """Every process's results, each with its micro-batch, as one tensor."""
+        mine = [(batch.index, part) for batch, part in results if not batch.spare]
         if world_size() > 1:
             mine = [(index.cpu(), part.cpu()) for index, part in mine]
         parts = [part for theirs in gather(mine) for part in theirs]

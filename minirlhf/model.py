@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from minirlhf.batch import Batch
 from minirlhf.kernels.compiling import region
 from minirlhf.kernels.linear import linear
+from minirlhf.kernels.shards import whole
 
 # (q, k, v, window) -> each token's mix of values, [tokens, heads, head_dim]
 Attention = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
@@ -157,6 +158,7 @@ class Transformer(nn.Module):
 
     frequencies: Tensor
     causal = True  # a prompt's tokens don't see those after them
+    sharded = False  # whether its large matrices are divided between processes
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -221,7 +223,7 @@ class Transformer(nn.Module):
 
     def vocabulary_matrix(self) -> Tensor:
         """[vocab_size, embed_width] in `dtype`: logits are hidden states times its transpose."""
-        weight = (self.head or self.embed).weight
+        weight = whole((self.head or self.embed).weight)
         if weight.dtype == self.dtype:
             return weight
         # Some models' logits all lie near 1,000, where bf16 counts in fours. Taking away the mean
@@ -255,7 +257,7 @@ class Transformer(nn.Module):
             dtype = self.dtype if id(p) in matrices else p.dtype
             replacements[id(p)] = nn.Parameter(p.detach().to(dtype, copy=not share), False)
         clone = copy.deepcopy(self, replacements)
-        if not self.config.outputs and (share or self.dtype != torch.float32):
+        if not self.config.outputs and not self.sharded and (share or self.dtype != torch.float32):
             clone.head = Linear(0, 0, bias=False)
             clone.head.weight = nn.Parameter(self.vocabulary_matrix().detach(), False)
         return clone

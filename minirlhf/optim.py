@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from minirlhf import distributed
 from minirlhf.batch import Batch, Row
 from minirlhf.distributed import Workers
+from minirlhf.kernels.shards import is_sharded
 
 Loss = Callable[..., dict[str, Tensor]]
 
@@ -125,8 +126,8 @@ class Optimizer:
         self.adam = adam(groups, lr=rate(1), eps=eps, weight_decay=0, fused=True)
         self.updates = 0  # begun in this process
         self._accumulated: dict[str, float] = {}
-        self._forward: nn.Module = _Weights(self.weights)
-        if distributed.world_size() > 1:
+        self._forward: Any = _Weights(w for w in self.weights if not is_sharded(w))
+        if distributed.world_size() > 1 and len(self._forward):
             self._forward = DistributedDataParallel(self._forward, gradient_as_bucket_view=True)
             # DDP regroups its buckets after one pass, which changes the order of its sums. Get
             # that over with, so that the first step after resuming rounds like any other.
@@ -153,7 +154,7 @@ class Optimizer:
             raise ValueError("an update needs at least one row")
         means = self._backward(with_parts(loss, rows, given), rows, part, reduce=True)
         metrics, self._accumulated = _added(self._accumulated, means), {}
-        norm = nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm).item()
+        norm = self._clip()
         if not math.isfinite(metrics["loss"] + norm):  # both are global, so all processes stop
             self.adam.zero_grad()
             raise NonFinite(
@@ -177,22 +178,30 @@ class Optimizer:
 
         def share_of_mean(batch: Batch) -> Tensor:
             outputs = loss(batch)
+            if batch.spare:
+                return 0 * _total(outputs["loss"], batch)
             count = _count(outputs["loss"], batch, used)
             means.add(outputs, batch)
             # DDP averages gradients over processes, and we want their sum.
             return _total(outputs["loss"], batch) * (distributed.world_size() / max(1, count))
 
         batches = self.workers.micro_batches(rows, part)
-        passes: list[Callable[[], Tensor]] = [partial(share_of_mean, batch) for batch in batches]
+        self._run([partial(share_of_mean, batch) for batch in batches], reduce)
+        return means.result()
+
+    def _run(self, passes: Sequence[Callable[[], Tensor]], reduce: bool) -> None:
         for number, compute in enumerate(passes or [self._nothing], start=1):
             last = reduce and number >= len(passes)  # gradients are reduced once a step
             with nullcontext() if last else getattr(self._forward, "no_sync", nullcontext)():
                 self._forward(compute).backward()
-        return means.result()
+
+    def _clip(self) -> float:
+        """Returns the gradient's norm from before."""
+        return nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm).item()
 
     def _nothing(self) -> Tensor:
         """A loss of 0 that touches every weight, so a process with no rows joins the reduction."""
-        return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
+        return torch.stack([weight.sum() for weight in self._forward.parameters()]).sum() * 0
 
     def state_dict(self) -> dict[str, Any]:
         """The trained weights, and Adam's moments. Every process must call it."""
@@ -204,4 +213,5 @@ class Optimizer:
         groups = local.state_dict()["param_groups"]  # settings come from the flags
         self.adam.load_state_dict(state["adam"] | {"param_groups": groups})
         for moments in local.state.values():
-            moments.update(copy.deepcopy(moments))  # they would keep the mapped file
+            mapped = {name: x for name, x in moments.items() if not is_sharded(x)}
+            moments.update(copy.deepcopy(mapped))  # or they would keep the file open

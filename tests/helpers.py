@@ -1,7 +1,9 @@
 import importlib
 import json
+import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -296,3 +298,54 @@ def finish(process, status=0):
 
 def without_times(lines):
     return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+
+ALL = """
+import weakref
+import torch.distributed as dist
+from minirlhf import commands
+from minirlhf import distributed
+
+def finish_and_check(finish=distributed.finish):
+    group = weakref.ref(dist.group.WORLD)
+    finish()
+    assert group() is None, "its threads live on, and now and then abort the exit"
+
+lines = {lines}
+for words in lines:
+    distributed.finish = finish_and_check if words is lines[-1] else lambda: None
+    commands.main(words)
+"""
+
+
+def run_on_ranks(ranks, lines, tmp_path):
+    """One launch runs all the command lines, since starting takes longer than training."""
+    (tmp_path / "all.py").write_text(ALL.format(lines=json.dumps(lines)))
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    line = [*launcher(ranks), tmp_path / "all.py"]
+    return finish(subprocess.Popen(line, stderr=subprocess.PIPE, env=env, text=True))
+
+
+def assert_same_run(a, b):
+    for ours, theirs in zip(*(read_jsonl(out / "metrics.jsonl") for out in (a, b)), strict=True):
+        del ours["seconds"], theirs["seconds"]
+        assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5)
+    assert largest_difference(a / "model", b / "model") < 1e-5
+
+
+def two_nodes(command, *flags, ranks=1, script=None):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    agent = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        f"--nproc-per-node={ranks}",
+    ]
+    agent += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = script or ROOT / f"train_{command}.py"
+    lines = [
+        [*agent, f"--node-rank={n}", script, *train_flags(command, **flags[n])] for n in (0, 1)
+    ]
+    return [subprocess.Popen(line, stderr=subprocess.PIPE, text=True) for line in lines]

@@ -1,59 +1,22 @@
 """The real scripts under torchrun, on gloo."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
 from helpers import (
-    ROOT,
+    assert_same_run,
     finish,
     largest_difference,
-    launcher,
     read_jsonl,
     reward_function,
+    run_on_ranks,
     start,
     stored_model,
     train,
     train_flags,
+    two_nodes,
     write_jsonl,
 )
 
 from minirlhf import distributed
-
-ALL = """
-import weakref
-import torch.distributed as dist
-from minirlhf import commands
-from minirlhf import distributed
-
-def finish_and_check(finish=distributed.finish):
-    group = weakref.ref(dist.group.WORLD)
-    finish()
-    assert group() is None, "its threads live on, and now and then abort the exit"
-
-lines = {lines}
-for words in lines:
-    distributed.finish = finish_and_check if words is lines[-1] else lambda: None
-    commands.main(words)
-"""
-
-
-def run_on_ranks(ranks, lines, tmp_path):
-    """One launch runs all the command lines, since starting takes longer than training."""
-    (tmp_path / "all.py").write_text(ALL.format(lines=json.dumps(lines)))
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    line = [*launcher(ranks), tmp_path / "all.py"]
-    return finish(subprocess.Popen(line, stderr=subprocess.PIPE, env=env, text=True))
-
-
-def assert_same_run(a, b):
-    for ours, theirs in zip(*(read_jsonl(out / "metrics.jsonl") for out in (a, b)), strict=True):
-        del ours["seconds"], theirs["seconds"]
-        assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5)
-    assert largest_difference(a / "model", b / "model") < 1e-5
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -112,18 +75,6 @@ def test_a_sharded_run_resumes_bit_for_bit_and_also_unsharded(tiny, pairs, tmp_p
     assert largest_difference(tmp_path / "whole/model", tmp_path / "ranks/model") == 0
     train("ppo", **job, out=tmp_path / "alone", resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "alone")
-
-
-def two_nodes(command, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    agent += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = ROOT / f"train_{command}.py"
-    lines = [
-        [*agent, f"--node-rank={n}", script, *train_flags(command, **flags[n])] for n in (0, 1)
-    ]
-    return [subprocess.Popen(line, stderr=subprocess.PIPE, text=True) for line in lines]
 
 
 def test_a_node_with_a_stale_copy_of_the_data_is_refused(tiny, pairs, tmp_path):

@@ -87,7 +87,8 @@ GROUPS = {  # of --help, in order
     "staying near the starting model": "reference kl_coef kl_target kl_horizon kl_spring "
     "hold_length ptx_data ptx_coef guard",
     "evaluation and logs": "eval_data eval_fraction split eval_every save_every log_to",
-    "speed and memory": "device precision compile micro_batch_tokens recompute shard_optimizer",
+    "speed and memory": "device precision compile micro_batch_tokens recompute shard_optimizer "
+    "shard_model memory_gb",
 }
 
 

@@ -33,7 +33,7 @@ def model_folder(name: str | Path, needs_config: bool = True) -> Path:
     if not folder.is_dir():
         if folder.exists() or str(name).startswith((".", "/", "~")) or len(folder.parts) > 2:
             raise UserError(f"{name} is not a folder: give a model's folder or its hub name")
-        folder = _download(str(name), tuple(SMALL_FILES))
+        folder = _download(str(name), (*SMALL_FILES, "adapter_config.json", "minirlhf.json"))
     if (folder / "metrics.jsonl").exists() and not read_json(folder / "config.json").get(
         "model_type"
     ):
@@ -43,9 +43,15 @@ def model_folder(name: str | Path, needs_config: bool = True) -> Path:
     return folder
 
 
-def weight_files(name: str | Path) -> list[Path]:
-    folder = model_folder(name)
-    for stem, suffix in [("model", ".safetensors"), ("pytorch_model", ".bin")]:
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def weight_files(
+    name: str | Path, stems: tuple[str, str] = ("model", "pytorch_model")
+) -> list[Path]:
+    folder = model_folder(name, needs_config=False)
+    for stem, suffix in zip(stems, (".safetensors", ".bin"), strict=True):
         if not Path(name).expanduser().is_dir():
             patterns = (f"{stem}{suffix}", f"{stem}{suffix}.index.json", f"{stem}-*{suffix}")
             folder = _download(str(name), patterns)
@@ -53,7 +59,18 @@ def weight_files(name: str | Path) -> list[Path]:
             return [folder / f"{stem}{suffix}"]
         if shards := read_json(folder / f"{stem}{suffix}.index.json").get("weight_map"):
             return [folder / Path(shard).name for shard in sorted(set(shards.values()))]
-    raise UserError(f"{name} has neither model.safetensors nor pytorch_model.bin")
+    raise UserError(f"{name} has neither {stems[0]}.safetensors nor {stems[1]}.bin")
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    """Around the reading of a file of weights."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(
+            f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__})"
+        ) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -121,6 +121,12 @@ class TrainSettings(OptimizerSettings, Settings):
     recompute: bool = flag(
         False, "recompute each block in the backward pass, to save memory", on_resume="free"
     )
+    shard_model: bool = flag(
+        False, "divide the models' weights between processes too (FSDP2)", on_resume="free"
+    )
+    memory_gb: float | None = flag(
+        None, "that each process may use (default: its device's)", above=0, on_resume="free"
+    )
     compile: bool | None = flag(
         None, "use torch.compile (default: if the run is long enough to gain)", on_resume="free"
     )

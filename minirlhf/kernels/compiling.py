@@ -44,6 +44,7 @@ def compiled(on: bool = True) -> Iterator[None]:
     # Each model needs graphs with and without gradients, and for inputs of one token. And regions
     # are too small to be worth splitting at DDP's buckets.
     limits = {"recompile_limit": 64, "optimize_ddp": False}
+    limits["skip_fsdp_guards"] = False  # or one sharded model could be run by another's graph
     before, _enabled = _enabled, on
     try:
         with torch._dynamo.config.patch(limits) if on else nullcontext():

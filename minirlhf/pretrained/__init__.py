@@ -1,23 +1,31 @@
 """Load a Hugging Face model into our transformer, and export ours as a Hugging Face folder."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minirlhf.common import hub
 from minirlhf.common.console import UserError, progress
+from minirlhf.kernels.shards import share_of, whole
 from minirlhf.model import ModelConfig, Transformer
-from minirlhf.pretrained import lora
+from minirlhf.pretrained import adapters, lora
 from minirlhf.pretrained.bert import Bert, BertConfig
 from minirlhf.pretrained.families import family_of, read_config
 from minirlhf.pretrained.t5 import T5
-from minirlhf.pretrained.weights import StoredWeights, as_stored, their_pieces, write_weights
+from minirlhf.pretrained.weights import (
+    StoredWeights,
+    as_stored,
+    link_weights,
+    their_pieces,
+    write_weights,
+)
 from minirlhf.tokenizer import Tokenizer
 from minirlhf.tokenizer.t5 import T5Tokenizer
 
@@ -44,7 +52,7 @@ def labels(config: ModelConfig) -> list[str]:
 
 def load_config(name: str | Path, head: Head | None = "language") -> ModelConfig:
     """The model's config, checked for the use that `head` names. No weights are read."""
-    source = hub.read_json(hub.model_folder(name) / "config.json")
+    source = hub.read_json(adapters.model_folder(name) / "config.json")
     try:
         config = read_config(source)
     except UserError as error:
@@ -73,7 +81,7 @@ def load_tokenizer(name: str | Path, head: Head | None = None) -> Tokenizer:
     """With `head`, the model is first checked for that use, before time goes on any data."""
     config = load_config(name, head)
     kind = T5Tokenizer if family_of(config.source).encoder else Tokenizer
-    return kind(hub.model_folder(name), config.context, str(name))
+    return kind(adapters.model_folder(name), config.context, str(name))
 
 
 def check_companion(flag: str, name: str, head: Head, policy: str, max_length: int) -> None:
@@ -105,30 +113,32 @@ def build(config: ModelConfig) -> Transformer:
 
 
 @torch.no_grad()
-def load_model(name: str | Path, head: Head = "language", compact: bool = False) -> Transformer:
+def load_model(
+    name: str | Path, head: Head = "language", compact: bool = False, mesh: Any = None
+) -> Transformer:
     """The model in fp32 on the CPU. A missing, unknown or misshapen weight is an error.
 
-    With `compact`, the blocks' matrices stay in the type that they were saved in.
+    With `compact`, the blocks' matrices stay in the type that they were saved in. With a `mesh`,
+    this process keeps only its share of each large matrix, on the mesh's device.
     """
     config = load_config(name, head)
     family = family_of(config.source)
     stored = StoredWeights(name, family)
     embedding = f"{family.prefix}{family.trunk['embed']}.weight"
     language_head = family.heads.get("head", "lm_head") + ".weight"
-    if config.tied and not config.outputs and language_head in stored:
-        if embedding not in stored:  # either name may be the one saved
-            stored.rename(language_head, embedding)
-        elif not torch.equal(stored.read(embedding), stored.read(language_head)):
-            config = replace(config, tied=False)
+    if config.tied and not config.outputs and not stored.are_one(embedding, language_head):
+        config = replace(config, tied=False)
 
     model = build(config)
     model.origin = str(
         Path(name).expanduser().resolve() if Path(name).expanduser().is_dir() else name
     )
     matrices = {linear.weight for linear in model.linears().values()}
+    large = large_weights(model)
     for path, weight in _with_progress(model.named_parameters(), "Loading"):
         if path == "score.weight" and head == "new score" and len(labels(config)) != 1:
             stored.places.pop(path, None)
+            stored.changes.pop(path, None)
             weight.zero_()
             continue
         theirs = {key: stored.take(key) for key in their_pieces(config, path, weight)}
@@ -139,13 +149,35 @@ def load_model(name: str | Path, head: Head = "language", compact: bool = False)
                 shape = list(theirs[key].shape)
                 raise UserError(f"{name}: {key} has shape {shape}, unlike config.json")
             piece.copy_(theirs[key].view(piece.shape))
-    if unknown := [k for k in stored.places if k != language_head and not _UNUSED.search(k)]:
+        if mesh is not None and path in large:
+            owner, _, kind = path.rpartition(".")
+            shard = nn.Parameter(share_of(weight, mesh), requires_grad=weight not in matrices)
+            setattr(model.get_submodule(owner), kind, shard)
+            weight.data = torch.empty(0)
+    left = [*stored.places, *stored.changes]
+    if unknown := [key for key in left if key != language_head and not _UNUSED.search(key)]:
         raise UserError(f"{name} has weights that config.json has no place for: {unknown[:3]}")
+    if mesh is not None:
+        from minirlhf.pretrained.sharded import GatheringForward  # slow to import
+
+        vars(model).update(forward=GatheringForward(model, mesh), sharded=True)
     return model
 
 
-def save_model(model: Transformer, tokenizer: Tokenizer, folder: str | Path) -> None:
-    """Write a folder that transformers loads as it is, in fp32, with any adapters merged in."""
+def large_weights(model: Transformer) -> set[str]:
+    """The names of those that --shard-model divides."""
+    names = {f"{name}.weight" for name in ("embed", "head", *model.linears())}
+    return names & dict(model.named_parameters()).keys()
+
+
+def save_model(
+    model: Transformer, tokenizer: Tokenizer, folder: str | Path, twin: Path | None = None
+) -> None:
+    """Write a folder that transformers loads as it is, in fp32, with any adapters merged in.
+
+    If the model is sharded, the other processes must meanwhile call `help_save`. `twin` is an
+    export of these very weights, whose files are then linked to, and not written again.
+    """
     config, folder = model.config, Path(folder)
     family = family_of(config.source)
     folder.mkdir(parents=True, exist_ok=True)
@@ -167,7 +199,28 @@ def save_model(model: Transformer, tokenizer: Tokenizer, folder: str | Path) -> 
         source["architectures"] = [family.language_model]
         hub.write_json(folder / "generation_config.json", tokenizer.generation_config())
     hub.write_json(folder / "config.json", source)
-    write_weights(folder, _exported(model, source["vocab_size"]))
+    if twin:
+        return link_weights(twin, folder)
+    size = 4 * sum(map(torch.numel, (*model.parameters(), *model.buffers())))
+    # A file is held whole while it is written, so a sharded model's are a small part of it.
+    most = max(size // 16, 2**27) if model.sharded else math.inf
+    write_weights(folder, _exported(model, source["vocab_size"]), most)
+
+
+def help_save(model: Transformer) -> None:
+    for _ in _gathered(model):
+        pass
+
+
+def _gathered(model: Transformer) -> Iterator[tuple[str, Tensor]]:
+    """The weights and biases, frozen or not, each whole in its turn."""
+    everything = [*model.named_parameters(), *model.named_buffers()]
+    for path, weight in _with_progress(everything, "Saving"):
+        module, _, kind = path.rpartition(".")
+        if isinstance(rows := model.get_submodule(module), lora.Rows) and kind == "base":
+            yield f"{module}.weight", rows.weight.detach()
+        elif kind in ("weight", "bias"):
+            yield path, whole(weight.detach())
 
 
 def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
@@ -176,13 +229,8 @@ def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor
     if any(layer.weight.dtype != torch.float32 for layer in model.linears().values()):
         with suppress(UserError):
             stored = StoredWeights(model.origin, family_of(config.source))
-    everything = [*model.named_parameters(), *model.named_buffers()]
-    partly = [(name, m) for name, m in model.named_children() if isinstance(m, lora.Rows)]
-    everything += [(f"{name}.weight", rows.weight.detach()) for name, rows in partly]
-    for path, weight in _with_progress(everything, "Saving"):
+    for path, weight in _gathered(model):
         module, _, kind = path.rpartition(".")
-        if kind not in ("weight", "bias"):
-            continue
         if module == "embed" and vocab_size > len(weight):
             weight = torch.nn.functional.pad(weight, (0, 0, 0, vocab_size - len(weight)))
         merging = module in adapted and kind == "weight"

@@ -9,6 +9,7 @@ from torch import Tensor
 from minirlhf import losses
 from minirlhf.batch import Row, pack
 from minirlhf.common.console import UserError
+from minirlhf.distributed import gather
 from minirlhf.model import ModelConfig, Transformer
 
 TOLERANCE = 0.05  # nats per token, or units of score
@@ -104,7 +105,10 @@ def rounding_error(model: Transformer, precision: str = "bf16") -> float:
 
 
 def choose_precision(model: Transformer) -> str:
-    """The fastest that the hardware has and that suits the model. A GPU with bf16 has tf32 too."""
+    """The fastest that the hardware has and that suits the model. A GPU with bf16 has tf32 too.
+
+    Machines may differ, and all follow the first.
+    """
     fast = ["bf16", "tf32"] if model.device.type == "cuda" else ["bf16"]
-    suited = (name for name in fast if rounding_error(model, name) < TOLERANCE)
-    return next(suited, "fp32") if has_bf16(model.device) else "fp32"
+    suited = (name for name in fast if gather(rounding_error(model, name))[0] < TOLERANCE)
+    return next(suited, "fp32") if gather(has_bf16(model.device))[0] else "fp32"

@@ -1,17 +1,18 @@
 """Putting models on the device, in the precision and with the adapters that the flags ask for."""
 
+import copy
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
-from minirlhf import distributed
 from minirlhf.common.console import say
 from minirlhf.common.settings import Settings, TrainSettings
 from minirlhf.critic import Critic, HeadCritic, ModelCritic
 from minirlhf.distributed import Workers, generator
 from minirlhf.kernels.cuda import free_bytes
+from minirlhf.kernels.shards import is_sharded
 from minirlhf.model import Transformer
 from minirlhf.pretrained import Head, hardware, load_config, load_model, load_tokenizer, lora
 from minirlhf.pretrained.freezing import freeze, top
@@ -29,16 +30,34 @@ class Loader:
         self.workers = Workers(self.device, settings.micro_batch_tokens or 2048)
         self.choices: dict[str, Any] = {}  # what `auto` decided; a resumed run decides the same
         self._fitting: list[int] = []  # for each model, the micro-batch that suits it
-        self._trained = 0  # weights, in all models
+        self._to_come = 0  # bytes that the models so far will yet take
         self._precisions: set[str] = set()
+        self.mesh: Any = None  # the processes that models are sharded over
+
+    def shard_over(self, shards: int) -> None:
+        """From now on, each model is divided between so many processes."""
+        from minirlhf.pretrained.sharded import Mesh, ShardedWorkers  # slow to import
+
+        self.mesh = Mesh(self.device, shards)
+        self.workers = ShardedWorkers(**vars(self.workers))
+
+    def unsharded(self) -> "Loader":
+        """For models that each process runs by itself."""
+        alone = copy.copy(self)
+        alone.mesh = None
+        return self if self.mesh is None else alone
+
+    def read(self, name: str, head: Head = "language") -> Transformer:
+        """A model as its files have it, or this process's share of that."""
+        return load_model(name, head, compact=True, mesh=self.mesh)
 
     def load(self, name: str, head: Head = "language", role: str = "model") -> Transformer:
         """A model to train."""
-        return self.place(load_model(name, head, compact=True), role)
+        return self.place(self.read(name, head), role)
 
     def load_frozen(self, name: str, head: Head = "language", role: str = "model") -> Transformer:
         """A model that is only run."""
-        model = load_model(name, head, compact=True)
+        model = self.read(name, head)
         self._move(model, role)
         return model.frozen(share=True)
 
@@ -46,7 +65,7 @@ class Loader:
         """A frozen model that rounds where the policy does. With no name, it is a copy of that."""
         if name is None:
             return policy.frozen()
-        model = load_model(name, compact=True)
+        model = self.read(name)
         precision = "bf16" if policy.dtype == torch.bfloat16 else "tf32" if self._tf32 else "fp32"
         self._move(model, "reference", precision=precision)
         return model.frozen(share=True)
@@ -75,14 +94,18 @@ class Loader:
         learns_words = model.config.outputs or (model.head or model.embed).weight.requires_grad
         if cfg.lora_stop_rows and model.origin and not learns_words:
             self._train_stop_rows(model, cfg)
-        self._trained += sum(map(torch.numel, model.parameters()))
+        shards = self.mesh.size(-1) if model.sharded else 1
+        self._to_come += BYTES_TO_COME * sum(map(torch.numel, model.parameters())) // shards
+        if model.sharded and not model.config.outputs:  # the sampler's copy is whole
+            weights = sum(map(torch.numel, (*model.parameters(), *model.buffers())))
+            self._to_come += model.dtype.itemsize * weights
         self._size_the_cache()
         return model
 
     def _size_the_cache(self) -> None:
         """A GPU keeps the sampler's cache during training. It gets half of what that will leave."""
         if self.device.type == "cuda":
-            spare = free_bytes(self.device) - BYTES_TO_COME * self._trained
+            spare = free_bytes(self.device) - self._to_come
             self.workers.decoding.cache_bytes = max(spare // 2, LEAST_CACHE_BYTES)
 
     def _train_stop_rows(self, model: Transformer, cfg: TrainSettings) -> None:
@@ -117,18 +140,21 @@ class Loader:
         self._fitting.append(hardware.micro_batch_tokens(model.config, self.device))
         self.workers.micro_batch_tokens = self.settings.micro_batch_tokens or min(self._fitting)
         # The matrices follow once their type is known: in fp32 they may not fit on the device.
-        matrices = {linear.weight for linear in model.linears().values()}
-        for tensor in {*model.parameters(), *model.buffers()} - matrices:
-            tensor.data = tensor.data.to(self.device)
+        matrices = {id(linear.weight) for linear in model.linears().values()}
+        for tensor in (*model.parameters(), *model.buffers()):
+            if id(tensor) not in matrices and not is_sharded(tensor):
+                tensor.data = tensor.data.to(self.device)
         precision = precision or self.settings.precision
         if precision == "auto":
             key = f"{role} precision"
-            if key not in self.choices:  # machines may differ, and all follow the first
-                self.choices[key] = distributed.gather(hardware.choose_precision(model))[0]
+            if key not in self.choices:
+                self.choices[key] = hardware.choose_precision(model)
             precision = self.choices[key]
         self._use(precision, role)
         model.compute_in(torch.bfloat16 if precision == "bf16" else torch.float32)
+        if model.sharded:  # its twin would keep the matrices that are now replaced
+            vars(model)["forward"].forget()
         for linear in model.linears().values():
             dtype = torch.float32 if linear in trained else model.dtype
-            linear.weight.data = linear.weight.data.to(self.device, dtype)
+            linear.weight = nn.Parameter(linear.weight.detach().to(self.device, dtype))
         self._size_the_cache()

@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from minirlhf.common import hub
+from minirlhf.kernels.shards import whole
 from minirlhf.model import Linear, Transformer
+from minirlhf.pretrained.adapters import RECORD
 from minirlhf.pretrained.families import family_of
 from minirlhf.pretrained.freezing import freeze, top
 from minirlhf.pretrained.weights import as_stored, their_pieces
@@ -47,11 +49,12 @@ class Rows(nn.Module):
         self.as_input = as_input  # if not, frozen blocks above it need no backward pass
         self.base = nn.Buffer(base, persistent=False)
         self.ids = nn.Buffer(torch.tensor(ids, device=base.device), persistent=False)
-        self.change = nn.Parameter(base.new_zeros(len(ids), base.shape[1]))
+        self.start = nn.Buffer(whole(base)[self.ids], persistent=False)
+        self.change = nn.Parameter(torch.zeros_like(self.start))
 
     @property
     def weight(self) -> Tensor:
-        return self.base.index_add(0, self.ids, self.change)
+        return whole(self.base).index_add(0, self.ids, self.change)
 
     def forward(self, ids: Tensor) -> Tensor:
         change = self.change if self.as_input else self.change.detach()
@@ -60,7 +63,7 @@ class Rows(nn.Module):
 
 def untrained(model: Transformer, ids: Sequence[int]) -> list[int]:
     """Those whose output row has a twin, as unused rows do. No state can favour just one twin."""
-    matrix, found = (model.head or model.embed).weight.detach(), []
+    matrix, found = whole((model.head or model.embed).weight.detach()), []
     for n in (n for n in ids if n < len(matrix)):
         distances = torch.cat([(part - matrix[n]).norm(dim=-1) for part in matrix.split(4096)])
         found += [n] * bool(distances.kthvalue(2).values < TWIN * distances.median())
@@ -108,11 +111,15 @@ def save_adapter(
         if isinstance(rows, Rows):
             (key,) = their_pieces(config, f"{name}.weight", rows.base)
             tokens[target := key.removesuffix(".weight")] = rows.ids.tolist()
-            weights[f"{target}.token_adapter.trainable_tokens_delta"] = rows.weight[
-                rows.ids
-            ].detach()
+            weights[f"{target}.token_adapter.trainable_tokens_delta"] = (
+                rows.start + rows.change.detach()
+            )
     folder.mkdir()
     tokenizer.save(folder)
+    if not config.outputs:
+        hub.write_json(folder / "generation_config.json", tokenizer.generation_config())
+    elif "minirlhf" in config.source:
+        hub.write_json(folder / RECORD, {"minirlhf": config.source["minirlhf"]})
     base = model.origin
     if config.outputs and config.source.get("pad_token_id") in tokenizer.stop_ids:
         _write_base(model, tokenizer, folder)

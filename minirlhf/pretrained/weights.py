@@ -1,7 +1,10 @@
 """Hugging Face's weight files, read and written a piece at a time, and our weights' names there."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import math
+import re
+import shutil
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -12,9 +15,11 @@ from torch import Tensor
 from minirlhf.common import hub
 from minirlhf.common.console import UserError
 from minirlhf.model import ModelConfig
+from minirlhf.pretrained.adapters import adapter_in
 from minirlhf.pretrained.families import Family, family_of
 
 SHARD_BYTES = 2 * 10**9
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")  # as we write them
 
 
 def their_pieces(config: ModelConfig, path: str, weight: Tensor) -> dict[str, Tensor]:
@@ -51,14 +56,21 @@ class StoredWeights:
     def __init__(self, name: str | Path, family: Family) -> None:
         self.name, self.prefix = name, family.prefix
         self.places: dict[str, Tensor | tuple[Path, str]] = {}
-        for path in hub.weight_files(name):
-            with _readable(path):
+        self.adapter = adapter_in(name)
+        for path in hub.weight_files(self.adapter.base if self.adapter else name):
+            with hub.readable(path):
                 if path.suffix == ".safetensors":
                     keys = safe_open(path, "pt").keys()
                     self.places |= {self._plain(key): (path, key) for key in keys}
                 else:  # a pickle: weights_only refuses any that would run code
-                    content = torch.load(path, map_location="cpu", weights_only=True)
+                    mappable = zipfile.is_zipfile(path)  # as all are since torch 1.6
+                    content = torch.load(path, "cpu", weights_only=True, mmap=mappable)
                     self.places |= {self._plain(key): weight for key, weight in content.items()}
+        self._bases, self.changes = dict(self.places) if self.adapter else {}, {}
+        for key, parts in (self.adapter.changes() if self.adapter else {}).items():
+            self.changes[self._plain(key)] = key, parts
+            if "whole" in parts:
+                self.places[self._plain(key)] = parts["whole"]
 
     def _plain(self, key: str) -> str:
         """A bare model's names have no prefix, and the first BERTs' norms have other names."""
@@ -68,15 +80,31 @@ class StoredWeights:
     def __contains__(self, key: str) -> bool:
         return self._plain(key) in self.places
 
-    def rename(self, old: str, new: str) -> None:
-        self.places[self._plain(new)] = self.places.pop(self._plain(old))
+    def are_one(self, embedding: str, head: str) -> bool:
+        """Whether two weights that the config ties are the same. Either name may be the one saved."""
+        names = self._plain(embedding), self._plain(head)
+        if self.adapter:  # it changes one alone, unless all it trains is a few tokens' rows
+            apart = any({"rows"} != self.changes[n][1].keys() for n in names if n in self.changes)
+            saved = [self._bases[n] for n in names if n in self._bases]
+            self.places |= {n: saved[0] for n in names if saved and n not in self.places}
+            if not apart:
+                self.places.pop(names[1], None)
+                self.changes.pop(names[1], None)
+        if head in self and embedding not in self:
+            self.places[names[0]] = self.places.pop(names[1])
+        if head in self and not torch.equal(self.read(embedding), self.read(head)):
+            return False
+        self.changes.pop(names[1], None)
+        return True
 
     def read(self, key: str) -> Tensor:
         if key not in self:
             raise UserError(f"{self.name} lacks the weight {key}: is the checkpoint whole?")
         if isinstance(place := self.places[self._plain(key)], tuple):
-            with _readable(place[0]):  # mapped afresh, so that its pages go when the tensor does
-                return safe_open(place[0], "pt").get_tensor(place[1])
+            with hub.readable(place[0]):  # mapped afresh, so that its pages go when the tensor does
+                place = safe_open(place[0], "pt").get_tensor(place[1])
+        if self.adapter and (change := self.changes.get(self._plain(key))):
+            return self.adapter.applied(*change, place)
         return place
 
     def take(self, key: str) -> Tensor:
@@ -86,21 +114,14 @@ class StoredWeights:
                 f"{self.name}: {key} holds NaN or infinity, so the checkpoint is damaged"
             )
         del self.places[self._plain(key)]
+        self.changes.pop(self._plain(key), None)
         return weight
 
 
-@contextmanager
-def _readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UserError(
-            f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__})"
-        ) from None
-
-
-def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """model.safetensors or, past SHARD_BYTES, several files and their index."""
+def write_weights(
+    folder: Path, weights: Iterable[tuple[str, Tensor]], most: float = math.inf
+) -> None:
+    """model.safetensors or, past SHARD_BYTES or `most`, several files and their index."""
     shard: dict[str, Tensor] = {}
     written: list[list[str]] = []  # the keys of each file
     total = room = 0
@@ -114,7 +135,7 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
         if weight.nbytes > room:
             if shard:
                 flush()
-            room = SHARD_BYTES
+            room = int(min(SHARD_BYTES, most))
         shard[key] = weight.contiguous().cpu()
         total, room = total + weight.nbytes, room - weight.nbytes
     flush()
@@ -127,3 +148,12 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
         files = {key: name for name, keys in zip(names, written, strict=True) for key in keys}
         index = {"metadata": {"total_size": total}, "weight_map": files}
         hub.write_json(folder / "model.safetensors.index.json", index)
+
+
+def link_weights(source: Path, folder: Path) -> None:
+    """Hard links, so that either folder may be moved or deleted by itself."""
+    for path in (path for path in source.iterdir() if WEIGHT_FILE.fullmatch(path.name)):
+        try:
+            (folder / path.name).hardlink_to(path)
+        except OSError:  # not every file system has them
+            shutil.copyfile(path, folder / path.name)

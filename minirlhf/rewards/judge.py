@@ -33,6 +33,7 @@ class JudgeScorer(Scorer):
         self.yes_no = self._first_tokens(["yes", "Yes"], ["no", "No"])
         self.a_b = self._first_tokens(["A"], ["B"])
         self.model = loader.load_frozen(name, role=f"judge {name}")
+        self.sharded = self.model.sharded
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         """The log-odds of yes or, for a row with a `reference`, of the response beating that."""

@@ -1,6 +1,7 @@
 """Rewards from a model with a score head: a reward model, or a classifier's label."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,7 +23,15 @@ from minirlhf.tokenizer.messages import plain_text
 def run_rows(
     loader: Loader, rows: Sequence[Row], function: Callable[[Batch, list[int]], Tensor]
 ) -> Tensor:
-    """`function(batch, its rows' numbers)` over all the rows, in this process alone."""
+    """`function(batch, its rows' numbers)` over all the rows.
+
+    That is in this process alone, unless models are sharded. Then all must bring the same rows.
+    """
+    if loader.mesh is not None:
+        rows = [replace(row, columns={"number": n}) for n, row in enumerate(rows)]
+        return loader.workers.infer(
+            lambda batch: function(batch, [row.columns["number"] for row in batch.rows]), rows
+        )
     costs = [row.tokens for row in rows]
     groups = fill(range(len(rows)), costs, loader.workers.micro_batch_tokens)
     return torch.cat(
@@ -85,6 +94,7 @@ class ModelScorer(Scorer):
         self.pair, self.loader = pair, loader
         self.tokenizer = load_tokenizer(name)
         self.model = loader.load_frozen(name, "scores", f"reward {name}")
+        self.sharded = self.model.sharded
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         outputs = self._as_trained(samples) if self.is_reward_model else self._as_text(samples)

@@ -43,6 +43,7 @@ class Reward:
         self.weights = torch.tensor(
             options.reward_weights or [1] * len(self.specs), dtype=torch.float64
         )
+        loader = loader if shared else loader.unsharded()
         self.scorers = [load_scorer(spec, loader, options) for spec in self.specs]
         self.shared, self.waiting = shared, ThreadPoolExecutor()
         for spec, scorer in zip(self.specs, self.scorers, strict=True):
@@ -66,13 +67,21 @@ class Reward:
         It gives "reward" and, if there are several specs, each one's own as "reward_1" and so on.
         """
         costs = [len(sample.response) + 1 for sample in samples]
-        mine = [samples[n] for n in distributed.my_share(costs)] if self.shared else samples
-        jobs = [
-            self.waiting.submit(scorer, mine).result
-            if isinstance(scorer, RemoteScorer)
-            else partial(scorer, mine)
-            for scorer in self.scorers
-        ]
+        numbers = distributed.my_share(costs) if self.shared else range(len(samples))
+        mine = [samples[n] for n in numbers]
+
+        def begin(scorer: Scorer) -> Callable[[], Any]:
+            if isinstance(scorer, RemoteScorer):
+                return self.waiting.submit(scorer, mine).result
+            if scorer.sharded:  # now, while no process has failed or found that it has no share
+                scores = checked(scorer(samples), samples, scorer.spec)
+                return lambda: [scores[n] for n in numbers]
+            return partial(scorer, mine)
+
+        try:
+            jobs = list(map(begin, self.scorers))
+        except UserError as error:
+            raise UserError(str(error), everywhere=True) from None
 
         def work(_: list[int]) -> list[Any]:
             """Each sample's scores or, in their place, the error, which all processes must see."""

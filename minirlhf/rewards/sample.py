@@ -37,6 +37,7 @@ class Scorer:
     spec = ""
     learned = True  # a model's opinion, which a policy can fool; else a check
     log_odds = False  # whether a score of 0 means an even chance
+    sharded = False  # whether every process must call it together, with the same samples
     doubt = ""  # that its training left
     seen = cut = told = 0  # samples; those too long to be read whole; and those told of
 

@@ -31,11 +31,12 @@ from minirlhf.common.console import Stop, UserError, progress, say
 from minirlhf.common.settings import TrainSettings
 from minirlhf.common.stats import shown
 from minirlhf.data.dataset import Data
+from minirlhf.distributed import Workers
 from minirlhf.kernels import compiling
 from minirlhf.model import Transformer
 from minirlhf.optim import NonFinite, Optimizer, schedule
 from minirlhf.pretrained.loader import Loader
-from minirlhf.run import checkpoint, defaults, identity
+from minirlhf.run import checkpoint, defaults, identity, memory
 from minirlhf.run.folder import Folder
 from minirlhf.run.trackers import TRACKERS, Tracker
 from minirlhf.tokenizer import Tokenizer
@@ -62,7 +63,6 @@ class Run:
     def __init__(self, cfg: TrainSettings) -> None:
         distributed.start()
         self.cfg, self.loader = cfg, Loader(cfg)
-        self.workers = self.loader.workers
         self.writes = distributed.rank() == 0
         unique = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.folder = Path(distributed.gather(cfg.out or unique)[0]).expanduser()
@@ -80,6 +80,10 @@ class Run:
         self._signal, self._sharded = 0, False
         self._scopes = ExitStack()  # what the run changes in the process, to be undone at its end
 
+    @property
+    def workers(self) -> Workers:
+        return self.loader.workers
+
     def __enter__(self) -> "Run":
         try:
             self._files.claim(self.cfg.resume)
@@ -89,6 +93,8 @@ class Run:
             defaults.suit_model(self.cfg)
             if distributed.world_size() > 1:
                 identity.check_machines_agree(self.cfg, self._description)
+            if shards := memory.plan(self.cfg, self.loader.device, self.folder):
+                self.loader.shard_over(shards)
         except BaseException:
             self._files.release()
             raise
@@ -121,22 +127,27 @@ class Run:
         `peaks` may give each model a peak rate of its own, in place of --lr.
         """
         cfg = self.cfg
-        self._sharded = cfg.shard_optimizer and distributed.world_size() > 1
-        if self._sharded:
-            from minirlhf.run.sharding import ShardedAdamW  # slow to import
+        kind: type[Optimizer] = Optimizer
+        adam: Callable[..., torch.optim.Optimizer] = AdamW
+        if self.loader.mesh is not None or (cfg.shard_optimizer and distributed.world_size() > 1):
+            from minirlhf.run import sharding  # slow to import
+
+            self._sharded, adam = True, sharding.ShardedAdamW
+            if self.loader.mesh is not None:
+                kind, adam = sharding.ShardedModelOptimizer, sharding.MixedAdamW
 
         def rate(step: int, peak: float = cfg.lr) -> float:
             return peak * schedule(step, data.steps, cfg.warmup, cfg.lr_decay)
 
         own = zip(models, peaks, strict=False)
-        return Optimizer(
+        return kind(
             [model for model in models if model is not None],
             self.workers,
             rate,
             cfg.adam_eps,
             cfg.weight_decay,
             cfg.max_grad_norm,
-            partial(ShardedAdamW if self._sharded else AdamW, betas=(0.9, cfg.adam_beta2)),
+            partial(adam, betas=(0.9, cfg.adam_beta2)),
             {m: partial(rate, peak=peak) for m, peak in own if m is not None and peak is not None},
         )
 
@@ -158,7 +169,8 @@ class Run:
 
         if self._saved:
             kept = {name: x for name, x in self._state.items() if name not in self._stale}
-            checkpoint.restore(kept | {"optimizer": optimizer}, self._saved.pop("state"))
+            shards = self._files.checkpoint.parent / (self._saved.get("shards") or "")
+            checkpoint.restore(kept | {"optimizer": optimizer}, self._saved.pop("state"), shards)
             self.step = self._saved["step"]
             if self._finished == self.step == steps:
                 say(
@@ -233,7 +245,7 @@ class Run:
     def export(self, name: str, model: Transformer, tokenizer: Tokenizer) -> None:
         """Write a model into the run folder, as a Hugging Face folder, unless it is there."""
         if not (0 < self._finished == self.step and (self.folder / name).exists()):
-            self._files.export(name, model, tokenizer)
+            self._files.export(name, model, tokenizer, self.step)
 
     def mark(self, saved: bool = False, copy: bool = False) -> None:
         """Note the state, as one to go on from. Only with `copy` does that outlast an update."""
@@ -319,7 +331,7 @@ class Run:
         if "optimizer" not in mark.state and mark.updates != self._optimizer.updates:
             say(f"Step {self.step} was partly applied, so the last checkpoint stands.")
         elif self._sharded and not together:
-            say("Not every process can give its part of Adam, so the last checkpoint stands.")
+            say("Not every process can give its shards, so the last checkpoint stands.")
         else:
             with suppress(UserError):  # as on a full disk, which is then the error in hand
                 self._save(together)

@@ -1,8 +1,8 @@
 """The checkpoint file, and writing files so that a crash leaves either the old or the new."""
 
 import os
-import re
 import shutil
+import uuid
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,12 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from minirlhf import distributed
 from minirlhf.common.console import UserError
 from minirlhf.common.errors import system_error
+from minirlhf.kernels.shards import is_sharded, sharded_like
+from minirlhf.optim import Optimizer
+from minirlhf.pretrained.weights import WEIGHT_FILE
 
-FORMAT = 1
-WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")  # an export's own
+FORMAT = 2  # format 1 is this one with nothing sharded
+OURS = ("config.json", "adapter_config.json", "adapter_model.safetensors")  # and WEIGHT_FILE
 NUMPY = "__numpy__"  # the one key of a dict that stands for an array or a NumPy number
+SHARDED = "__sharded__"  # and of one that stands for a tensor in the folder of shards
 
 
 @contextmanager
@@ -51,7 +56,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def carry_over(old: Path, new: Path) -> None:
     """Copy what the user has added to an export, such as a model card, to its successor."""
     for path in old.iterdir() if old.is_dir() else []:
-        if not WEIGHTS.fullmatch(path.name) and not (new / path.name).exists():
+        is_ours = path.name in OURS or WEIGHT_FILE.fullmatch(path.name)
+        if not is_ours and not (new / path.name).exists():
             if path.is_dir() and not path.is_symlink():
                 shutil.copytree(path, new / path.name, symlinks=True)
             else:
@@ -89,9 +95,36 @@ def collect(
     return {name: plain(_state(thing, name), name) for name, thing in objects.items()}
 
 
-def save(path: Path, state: dict[str, Any], **header: Any) -> None:
-    with replacing(path) as new, new.open("wb") as file:
-        torch.save({"format": FORMAT, **header, "state": state}, file)
+def save(path: Path, state: dict[str, Any], writes: bool = True, **header: Any) -> None:
+    """Every process must call it if any tensor is sharded.
+
+    Shards go into a folder with a new name. Only then is the file that names them replaced, so a
+    checkpoint is never seen half made.
+    """
+    shards: dict[str, torch.Tensor] = {}
+
+    def set_aside(value: Any, _: Any) -> Any:
+        if not is_sharded(value):
+            return value
+        shards[key := str(len(shards))] = value
+        return {SHARDED: (key, tuple(value.shape), value.dtype)}
+
+    state, folder = _mapped(set_aside, state), None
+    if shards:
+        from minirlhf.run import shard_files  # slow to import
+
+        folder = distributed.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
+        try:
+            shard_files.write(path.parent / folder, shards)
+        except UserError:
+            shutil.rmtree(path.parent / folder, ignore_errors=True)
+            raise
+    if writes:
+        with replacing(path) as new, new.open("wb") as file:
+            torch.save({"format": FORMAT, **header, "shards": folder, "state": state}, file)
+        for old in path.parent.glob("shards-*"):
+            if old.name != folder:
+                _remove(old)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -100,15 +133,15 @@ def load(path: Path) -> dict[str, Any]:
         version = content["format"]
     except Exception as error:
         raise UserError(f"{path} is damaged or is no checkpoint ({type(error).__name__})") from None
-    if version != FORMAT:
+    if version not in (1, FORMAT):
         raise UserError(f"{path} has format {version}, and this release reads {FORMAT}: upgrade")
     return content
 
 
-def restore(objects: dict[str, Any], state: dict[str, Any]) -> None:
+def restore(objects: dict[str, Any], state: dict[str, Any], shards: Path | None = None) -> None:
     for name, thing in objects.items():
         try:
-            saved = _with_arrays(state[name])
+            saved = _as_held(thing, name, state[name], shards)
             if isinstance(thing, torch.Tensor | np.ndarray):
                 (thing.detach() if isinstance(thing, torch.Tensor) else thing)[...] = saved
             elif hasattr(thing, "load_state_dict"):
@@ -139,9 +172,40 @@ def _state(thing: Any, name: str) -> Any:
     return vars(thing)
 
 
-def _with_arrays(value: Any) -> Any:
-    if isinstance(value, dict) and NUMPY in value:
-        return value[NUMPY].numpy().copy()[()]
-    if isinstance(value, dict):
-        return type(value)({key: _with_arrays(part) for key, part in value.items()})
-    return type(value)(map(_with_arrays, value)) if isinstance(value, list | tuple) else value
+def _as_held(thing: Any, name: str, saved: Any, shards: Path | None) -> Any:
+    """The thing's saved state, with each tensor divided between processes as the thing's is now."""
+    if isinstance(thing, Optimizer):  # Adam's moments don't exist yet, and are cut as weights are
+        moments = {n: {"exp_avg": w, "exp_avg_sq": w} for n, w in enumerate(thing.weights)}
+        now: Any = {"models": thing.models.state_dict(), "adam": {"state": moments}}
+    else:
+        now = _state(thing, name)
+    unread: dict[str, torch.Tensor] = {}
+
+    def held(value: Any, like: Any) -> Any:
+        if isinstance(value, dict) and NUMPY in value:
+            return value[NUMPY].numpy().copy()[()]
+        if isinstance(value, dict):
+            key, shape, dtype = value[SHARDED]
+            unread[key] = (
+                torch.empty_like(like) if is_sharded(like) else torch.empty(shape, dtype=dtype)
+            )
+            return unread[key]
+        return sharded_like(value, like)
+
+    saved = _mapped(held, saved, now)
+    if unread and shards:
+        from minirlhf.run import shard_files
+
+        shard_files.read(shards, unread)
+    return saved
+
+
+def _mapped(function: Callable[[Any, Any], Any], value: Any, other: Any = None) -> Any:
+    """The same nest, with `function(leaf, what the other nest has there, or None)` in each leaf."""
+    if isinstance(value, dict) and not value.keys() & {NUMPY, SHARDED}:
+        theirs = other if isinstance(other, dict) else {}
+        return type(value)({k: _mapped(function, x, theirs.get(k)) for k, x in value.items()})
+    if isinstance(value, list | tuple):
+        theirs = dict(enumerate(other)) if isinstance(other, list | tuple) else {}
+        return type(value)(_mapped(function, x, theirs.get(n)) for n, x in enumerate(value))
+    return function(value, other)

@@ -23,7 +23,8 @@ def evaluate(
         for name, values in of_batch(batch).items():
             counts = batch.mask.sum(-1) if values.ndim == 2 else torch.ones_like(values)
             totals = values.where(batch.mask, 0).sum(-1) if values.ndim == 2 else values
-            mine.append((name, torch.stack([totals.float(), counts.float()])))
+            if not batch.spare:
+                mine.append((name, torch.stack([totals.float(), counts.float()])))
     sums = defaultdict(list)
     # Meet on the CPU before waiting for a GPU: gloo notices a dead process. NCCL hangs.
     distributed.gather(None)

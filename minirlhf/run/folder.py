@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ from filelock import FileLock, Timeout
 from minirlhf.common import hub, previous
 from minirlhf.common.console import UserError
 from minirlhf.model import Transformer
-from minirlhf.pretrained import lora, save_model
+from minirlhf.pretrained import help_save, lora, save_model
+from minirlhf.pretrained.adapters import is_adapter
 from minirlhf.run import checkpoint
 from minirlhf.tokenizer import Tokenizer
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "events.jsonl")
 CONTENTS = ("config.json", "model", "adapter", "ema", "best", "checkpoint", *LOGS)
+SMALL = ("ema", "best")  # under LoRA, these are adapters
 
 
 class Folder:
@@ -25,6 +28,7 @@ class Folder:
         self.checkpoint = path / "checkpoint" / "state.pt"
         self.sizes = dict.fromkeys(LOGS, 0)  # of the logs, in bytes
         self._lock = FileLock(path / ".lock", timeout=0)
+        self._exports: dict[str, Any] = {}  # what each folder that this process wrote holds
 
     def claim(self, resume: bool) -> None:
         if not self.writes:
@@ -75,21 +79,34 @@ class Folder:
             raise UserError(f"{self.path / log}: {error}. Mend that, then --resume.") from None
 
     def save_checkpoint(self, state: dict[str, Any], **header: Any) -> None:
-        if self.writes:
-            for name in LOGS:
-                self.append(name, [], sync=True)
-            checkpoint.save(self.checkpoint, state, **header)
+        for name in LOGS:
+            self.append(name, [], sync=True)
+        checkpoint.save(self.checkpoint, state, self.writes, **header)
 
-    def export(self, name: str, model: Transformer, tokenizer: Tokenizer) -> None:
-        if not self.writes:
-            return
-        with checkpoint.replacing(self.path / name) as new:
-            save_model(model, tokenizer, new)
-            checkpoint.carry_over(self.path / name, new)
-        if name == "model" and lora.adapters(model):
-            with checkpoint.replacing(self.path / "adapter") as new:
-                lora.save_adapter(model, new, tokenizer, self.path / "adapter")
-                checkpoint.carry_over(self.path / "adapter", new)
+    def export(self, name: str, model: Transformer, tokenizer: Tokenizer, version: Any) -> None:
+        """An export of the same model and `version` as an earlier one gets links to its weights."""
+        self._exports.pop(name, None)
+        what, path = (weakref.ref(model), version), self.path / name
+        twin = next((other for other, was in self._exports.items() if was == what), None)
+        # peft reads an adapter against a plain model, and not against another adapter.
+        small = bool(lora.adapters(model)) and not is_adapter(model.origin)
+        if small and name in SMALL:
+            return self._export_adapter(path, model, tokenizer)
+        self._exports[name] = what
+        if self.writes:
+            with checkpoint.replacing(path) as new:
+                save_model(model, tokenizer, new, self.path / twin if twin else None)
+                checkpoint.carry_over(path, new)
+        elif model.sharded and not twin:
+            help_save(model)
+        if small and name == "model":
+            self._export_adapter(self.path / "adapter", model, tokenizer)
+
+    def _export_adapter(self, path: Path, model: Transformer, tokenizer: Tokenizer) -> None:
+        if self.writes:
+            with checkpoint.replacing(path) as new:
+                lora.save_adapter(model, new, tokenizer, path)
+                checkpoint.carry_over(path, new)
 
 
 def _as_json(value: Any) -> Any:

@@ -11,6 +11,7 @@ from minirlhf.common import hub, previous
 from minirlhf.common.console import UserError
 from minirlhf.common.flags import default_of, option
 from minirlhf.common.settings import TrainSettings
+from minirlhf.pretrained import adapters
 from minirlhf.rewards.reward import FUNCTION, SERVER, model_in
 
 Description = dict[str, Any]  # what config.json holds
@@ -72,8 +73,8 @@ def _fingerprint(kind: str, value: Any) -> str:
         if kind == "files":
             files += map(hub.data_file, hub.data_names([name]))
         else:
-            small = [hub.model_folder(name) / file for file in hub.SMALL_FILES]
-            files += [*filter(Path.exists, small), *hub.weight_files(name)]
+            small = [adapters.model_folder(name) / file for file in hub.SMALL_FILES]
+            files += [*filter(Path.exists, small), *adapters.weight_files(name)]
     return _digest(files)
 
 

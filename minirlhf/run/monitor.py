@@ -19,7 +19,7 @@ from minirlhf.distributed import generator
 from minirlhf.ema import EMA
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
-from minirlhf.pretrained import load_model
+from minirlhf.pretrained import lora
 from minirlhf.rewards import Reward
 from minirlhf.run import Run
 from minirlhf.run.guard import PATIENCE, Guard, LengthWatch
@@ -213,8 +213,12 @@ class Monitor:
         self.best_reward = latest["reward"]
         whose = "starting model" if name == "start" else f"{name} of step {latest['step']}"
         self.best = f"the {whose} ({latest['summary']})"
-        if name == "start" and self.run.writes:  # from its file, since it may be held in bf16
-            model = load_model(model.origin, compact=True)
+        if name == "start" and lora.adapters(model):
+            model = model.frozen()
+            for weight in model.parameters():  # which are all changes to the start
+                weight.zero_()
+        elif name == "start" and (self.run.writes or model.sharded):
+            model = self.run.loader.read(model.origin)  # since it may be held in bf16
         self.run.export("best", model, self.tokenizer)
         self.run.note("best", f"best/ holds {self.best}.")
         return True

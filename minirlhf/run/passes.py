@@ -20,7 +20,7 @@ class Passes:
     def __init__(self, function: Callable[[Batch], Tensor], optimizer: Optimizer) -> None:
         self.function, self.optimizer, self.workers = function, optimizer, optimizer.workers
         self._kept: tuple[Any, Tensor] | None = None  # a result with its graph, and what it is of
-        self._seen: tuple[int, list[tuple[Tensor, Tensor]]] = (-1, [])  # in the latest update
+        self._seen: tuple[int, list[tuple[Batch, Tensor]]] = (-1, [])  # in the latest update
 
     def __call__(self, batch: Batch) -> Tensor:
         kept, self._kept = self._kept, None
@@ -29,7 +29,7 @@ class Passes:
         result = self.function(batch) if result is None else result
         if self._seen[0] != self.optimizer.updates:
             self._seen = self.optimizer.updates, []
-        self._seen[1].append((batch.index, result.detach()))
+        self._seen[1].append((batch, result.detach()))
         return result
 
     def infer(self, rows: Sequence[Row], keep: bool = True) -> Tensor:
@@ -38,12 +38,14 @@ class Passes:
         Only one micro-batch's activations are kept, which is what an update holds anyway.
         """
         self._kept, parts = None, []
+        # If one process could reuse its pass and another not, a sharded model would hang.
+        keep = keep and not any(getattr(m, "sharded", False) for m in self.optimizer.models)
         batches = self.workers.micro_batches(rows)
         for batch in reversed(batches):
             with torch.set_grad_enabled(kept := keep and batch is batches[0]):
                 result = self.function(batch)
             self._kept = (self._identity(batch), result) if kept else None
-            parts.append((batch.index, result.detach()))
+            parts.append((batch, result.detach()))
         return self.workers.join(parts, rows)
 
     def recall(self, rows: Sequence[Row]) -> Tensor:
