@@ -11,7 +11,7 @@ from torch import Tensor
 
 from minirlhf import losses
 from minirlhf.batch import Batch
-from minirlhf.kernels.chunks import MapLogits
+from minirlhf.kernels.chunks import MapLogits, after_cap, logit_cap
 from minirlhf.kernels.compiling import region
 from minirlhf.model import Transformer
 
@@ -27,16 +27,23 @@ def logprobs(
     """
     if hidden is None:
         hidden = model(batch, batch.states)
-    return batch.unpack(map_logits(_logprobs, model, hidden / temperature, batch.targets))
+    return batch.unpack(
+        map_logits(_logprobs, model, hidden, batch.targets, temperature=temperature)
+    )
 
 
 def map_logits(
-    function: Callable[..., Tensor], model: Transformer, hidden: Tensor, *extras: Tensor
+    function: Callable[..., Tensor],
+    model: Transformer,
+    hidden: Tensor,
+    *extras: Tensor,
+    temperature: float = 1.0,
 ) -> Tensor:
-    """`function(logits, *extras)` for every token, with gradients through the logits.
+    """`function(logits / temperature, *extras)` for every token, with gradients through the logits.
 
     The function gets [chunk, vocabulary] logits and the same chunk of each extra, and returns
     [chunk, ...]. In bf16 each token's logits are shifted by a constant of their own.
     """
     matrix = model.vocabulary_matrix()
-    return MapLogits.apply(function, hidden.to(matrix.dtype), matrix, *extras)
+    function = after_cap(function, logit_cap(model) / temperature)
+    return MapLogits.apply(function, (hidden / temperature).to(matrix.dtype), matrix, *extras)

@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from minirlhf.batch import Row, fill
+from minirlhf.kernels.attention import soft_cap
 from minirlhf.kernels.cache import Cache, Prefill, Step, Text
+from minirlhf.kernels.chunks import logit_cap
 from minirlhf.kernels.compiling import compiled
 from minirlhf.kernels.cuda import integers
 from minirlhf.kernels.decoding import Decoding
@@ -91,7 +93,8 @@ def step(
 ) -> Tensor:
     """Each text's last id -> its next. On a GPU, all of this is one CUDA graph."""
     hidden, matrix = decode(model, Step(cache, table), ids), model.vocabulary_matrix()
-    return draw(linear(hidden.to(matrix.dtype), matrix), uniform, sampling)
+    logits = soft_cap(linear(hidden.to(matrix.dtype), matrix), logit_cap(model))
+    return draw(logits, uniform, sampling)
 
 
 @torch.no_grad()

@@ -210,3 +210,31 @@ def test_ppo_with_every_model_is_the_cpus_run_and_resumes(gpu, tiny, pairs, tmp_
     assert json.loads((out / "config.json").read_text())["device"] == "cuda"
     for name in ("loss", "reward", "kl", "eval_reward"):
         assert lines["cuda"][1][name] == pytest.approx(lines["cpu"][1][name], abs=1e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("command", "more"), [("dpo", {"compile": True}), ("ppo", {}), ("ppo", {"lora_rank": 2})]
+)
+def test_a_sharded_model_on_nccl_starts_as_a_whole_one_and_resumes(
+    command, more, tiny, pairs, tmp_path
+):
+    """One process is a mesh too. It has FSDP's streams and casts, but sends nothing."""
+    job = {
+        "model": tiny,
+        "data": pairs,
+        "device": "cuda",
+        "precision": "bf16",
+        "recompute": True,
+    } | more
+    whole = train(command, **job, out=tmp_path / "whole")[0]
+    for steps in (2, 3):
+        store = torch.distributed.FileStore(str(tmp_path / f"store{steps}"), 1)
+        torch.distributed.init_process_group(
+            "cpu:gloo,cuda:nccl", store=store, rank=0, world_size=1
+        )
+        lines = train(
+            command, **job, out=tmp_path / "run", shard_model=True, resume=True, steps=steps
+        )
+    assert len(lines) == 3 and lines[0]["loss"] == pytest.approx(whole["loss"], abs=1e-3)
+    assert lines[0]["grad_norm"] == pytest.approx(whole["grad_norm"], rel=0.02)

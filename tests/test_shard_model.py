@@ -160,7 +160,7 @@ command_line(train_sft.Config, train_sft.train)
     ("target", "rank"), [("train_sft.logprobs", 1), ("shard_files.write", 0)], ids=["pass", "save"]
 )
 def test_a_killed_rank_ends_both_nodes_and_leaves_a_checkpoint(target, rank, tiny, pairs, tmp_path):
-    """It dies in step 3: between a forward pass and its backward pass, or half way through a save."""
+    """It dies in step 3: after a forward pass, or half way through a save."""
     (script := tmp_path / "dies.py").write_text(DIES.format(target=target, rank=rank, lives=2))
     job = {"model": tiny, "data": pairs, "steps": 4, "save_every": 1, **EQUAL}
     flags = job | {"out": tmp_path / "run", "shard_model": True}

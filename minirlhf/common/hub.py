@@ -23,6 +23,7 @@ TOKENIZER_FILES = [
     "vocab.txt",
     "chat_template.jinja",
 ]
+SENTENCEPIECE_FILES = ["spiece.model", "tokenizer.model", "spm.model", "sentencepiece.bpe.model"]
 SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 OPENINGS = str(Path(__file__).parents[1] / "data" / "openings.txt")  # of film reviews
 
@@ -33,7 +34,9 @@ def model_folder(name: str | Path, needs_config: bool = True) -> Path:
     if not folder.is_dir():
         if folder.exists() or str(name).startswith((".", "/", "~")) or len(folder.parts) > 2:
             raise UserError(f"{name} is not a folder: give a model's folder or its hub name")
-        folder = _download(str(name), (*SMALL_FILES, "adapter_config.json", "minirlhf.json"))
+        folder = _download(
+            str(name), (*SMALL_FILES, *SENTENCEPIECE_FILES, "adapter_config.json", "minirlhf.json")
+        )
     if (folder / "metrics.jsonl").exists() and not read_json(folder / "config.json").get(
         "model_type"
     ):

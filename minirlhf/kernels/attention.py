@@ -7,7 +7,7 @@ its own, which saves masked-out work.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.kernels.cuda import FlashAttention, has_flash, integers, unshare_heads
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """Gemma 2's limit on attention's scores and on logits. A cap of 0 is none."""
+    return cap * torch.tanh(x.float() / cap) if cap else x
+
+
+def capped(cap: float, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    scores = soft_cap(q @ k.mT / q.shape[-1] ** 0.5, cap)
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
 
 
 @dataclass
@@ -39,9 +49,18 @@ class PackedAttention:
         self.masks: dict[tuple[bool, int | None], list[Tensor | None]] = {}
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, causal: bool = True
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        causal: bool = True,
+        cap: float = 0.0,
     ) -> Tensor:
         """q is [tokens, heads, head_dim], as is the result. k and v may have fewer heads."""
+        if cap:  # which no fused kernel of PyTorch's has
+            masks = [self.visible(span, causal, window) for span in self.spans]
+            return self.by_span(partial(capped, cap), q, *unshare_heads(q, k, v), masks)
         if has_flash(q):
             return self._flash(q, k, v, window, causal)
         if q.is_cuda:

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minirlhf.kernels.attention import PackedAttention
+from minirlhf.kernels.attention import PackedAttention, capped, soft_cap
 from minirlhf.kernels.cuda import integers, power_of_two
 
 PAGE = 32  # tokens
@@ -125,7 +125,9 @@ class Prefill:
         layout = [[self.shared, *lengths]] if self.shared else [[n] for n in lengths]
         self.packed, self.positions = PackedAttention(layout, positions), positions[self.shared :]
 
-    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def attention(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float = 0.0
+    ) -> Tensor:
         self.cache.write(layer, self.slots, k, v)
         if self.shared:  # whole pages, which take the place of a packed row's prompt
             k, v = (
@@ -133,7 +135,7 @@ class Prefill:
                 for held, new in ((self.cache.keys, k), (self.cache.values, v))
             )
             q = F.pad(q, (0, 0, 0, 0, self.shared, 0))
-        return self.packed(q, k, v, window)[self.shared :]
+        return self.packed(q, k, v, window, cap=cap)[self.shared :]
 
 
 Reader = Callable[[int, Tensor], Tensor]  # (layer, q) -> [texts, heads, head_dim]
@@ -152,24 +154,33 @@ class Step:
         self.age = age.masked_fill(places >= filled[..., None], -1).flatten(1)
         self._readers: dict[int | None, Reader] = {}  # made once, for all layers
 
-    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def attention(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float = 0.0
+    ) -> Tensor:
         self.cache.write(layer, self.slots, k, v)
         if window not in self._readers:
             visible = self.age >= 0 if window is None else (self.age >= 0) & (self.age < window)
-            self._readers[window] = self.reader(visible, q.shape[1], q.shape[2] ** -0.5)
+            self._readers[window] = self.reader(visible, q.shape[1], q.shape[2] ** -0.5, cap=cap)
         return self._readers[window](layer, q)
 
     def reader(
-        self, visible: Tensor, heads: int, scale: float, bias: Tensor | None = None
+        self,
+        visible: Tensor,
+        heads: int,
+        scale: float,
+        bias: Tensor | None = None,
+        cap: float = 0.0,
     ) -> Reader:
         """softmax(scale q k^T + bias) v over the visible slots. A bias is [texts, heads, slots]."""
         zero = self.cache.keys.new_zeros(())
         bias = (zero if bias is None else bias.to(zero.dtype)).where(visible[:, None], -math.inf)
         if self.age.is_cpu:
-            return self._by_bags(visible, heads, scale, bias)
-        return partial(_gathered, self.cache, self.pages, scale, bias)
+            return self._by_bags(visible, heads, scale, bias, cap)
+        return partial(_gathered, self.cache, self.pages, scale, bias, cap)
 
-    def _by_bags(self, visible: Tensor, heads: int, scale: float, bias: Tensor) -> Reader:
+    def _by_bags(
+        self, visible: Tensor, heads: int, scale: float, bias: Tensor, cap: float
+    ) -> Reader:
         """Read only the pages that have a visible token, where they lie.
 
         `embedding_bag` gives weighted sums of chosen rows of a matrix, at the speed of memory. A
@@ -194,7 +205,11 @@ class Step:
         def read(layer: int, q: Tensor) -> Tensor:
             weights = q.to(keys.dtype).flatten(0, 1).index_select(0, owners)
             scores = _sums(keys[layer], channels, each_block, weights).view(texts, heads, -1)
-            probs = torch.add(bias, scores, alpha=scale).softmax(-1).to(values.dtype)
+            probs = (
+                torch.add(bias, soft_cap(scores, cap / scale), alpha=scale)
+                .softmax(-1)
+                .to(values.dtype)
+            )
             weights = probs.view(-1, PAGE).index_select(0, blocks)
             return _sums(values[layer], tokens, each_head, weights).view(q.shape)
 
@@ -202,12 +217,14 @@ class Step:
 
 
 def _gathered(
-    cache: Cache, pages: Tensor, scale: float, bias: Tensor, layer: int, q: Tensor
+    cache: Cache, pages: Tensor, scale: float, bias: Tensor, cap: float, layer: int, q: Tensor
 ) -> Tensor:
     """Copy each text's pages into a line. Its shapes are the table's, as a CUDA graph needs."""
     k, v = (x[layer][pages].flatten(1, 2).transpose(1, 2) for x in (cache.keys, cache.values))
     # The heads that share a key head take the place of a sequence of queries.
     q = q.unflatten(1, (k.shape[1], -1))  # [texts, kv_heads, heads / kv_heads, head_dim]
+    if cap:
+        return capped(cap, q, k, v, bias[:, :, None] == 0).flatten(1, 2)
     return F.scaled_dot_product_attention(q, k, v, bias[:, :, None], scale=scale).flatten(1, 2)
 
 

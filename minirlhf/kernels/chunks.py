@@ -6,10 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minirlhf.kernels.attention import soft_cap
 from minirlhf.kernels.linear import add_product, linear
 
 CPU_CHUNK, GPU_CHUNK = 2**23, 2**27  # logits in a chunk
 FEW = 2**26  # logits in all; to make these again would cost a tenth of a step
+
+
+def logit_cap(model: Any) -> float:
+    """The limit that the model puts on its logits with `soft_cap`. Few have one."""
+    return getattr(model, "logit_cap", 0.0)
+
+
+def after_cap(function: Callable[..., Tensor], cap: float) -> Callable[..., Tensor]:
+    return (lambda logits, *rest: function(soft_cap(logits, cap), *rest)) if cap else function
 
 
 def _chunks(matrix: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:

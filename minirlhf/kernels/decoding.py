@@ -112,6 +112,6 @@ def _new_decoder(model: Any, step: Callable[..., Tensor], sampling: Any, pages: 
         make_ready(copy)
     cache = Cache(pages, (c.layers, c.kv_heads, c.head_dim), model.dtype, device)
     step = partial(step, copy, cache, sampling)
-    if device.type == "cuda":
+    if device.type == "cuda" and getattr(model, "graphed", True):
         return Decoder(copy, cache, Graphed(step, device))
     return Decoder(copy, cache, lambda *inputs: step(*(x.to(device) for x in inputs)))

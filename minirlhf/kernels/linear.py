@@ -21,6 +21,8 @@ _X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.ndim > 2:
+        return linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
     if not torch.compiler.is_compiling() and weight.is_mkldnn:
         return _onednn(x, weight, bias)
     if _suits_onednn(weight) and x.ndim == 2 and x.dtype == torch.float32:  # bf16 goes anyway

@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from minirlhf.common import hub
 from minirlhf.common.console import UserError, progress
-from minirlhf.kernels.shards import share_of, whole
+from minirlhf.kernels.shards import is_sharded, share_of, whole
 from minirlhf.model import ModelConfig, Transformer
-from minirlhf.pretrained import adapters, lora
+from minirlhf.pretrained import adapters, borrowing, lora
+from minirlhf.pretrained.architectures import NotOurs
 from minirlhf.pretrained.bert import Bert, BertConfig
+from minirlhf.pretrained.borrowing import BorrowedConfig, ClassifierConfig
 from minirlhf.pretrained.families import family_of, read_config
+from minirlhf.pretrained.families import labels as labels
 from minirlhf.pretrained.t5 import T5
 from minirlhf.pretrained.weights import (
     StoredWeights,
@@ -40,21 +43,14 @@ _UNUSED = re.compile(
 )
 
 
-def labels(config: ModelConfig) -> list[str]:
-    """The names of a checkpoint's outputs. A language model has none."""
-    source = config.source
-    if not any("SequenceClassification" in name for name in source.get("architectures") or []):
-        return []
-    if names := source.get("id2label"):
-        return [str(names[key]) for key in sorted(names, key=int)]
-    return [f"LABEL_{i}" for i in range(source.get("num_labels", 2))]
-
-
 def load_config(name: str | Path, head: Head | None = "language") -> ModelConfig:
     """The model's config, checked for the use that `head` names. No weights are read."""
     source = hub.read_json(adapters.model_folder(name) / "config.json")
     try:
-        config = read_config(source)
+        try:
+            config = read_config(source)
+        except NotOurs as why:
+            config = borrowing.read_config(source, str(why))
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     if head is None:
@@ -71,7 +67,7 @@ def load_config(name: str | Path, head: Head | None = "language") -> ModelConfig
             "Give a reward model or a classifier; `minirlhf rm` trains one."
         )
     if head != "scores" and isinstance(config, BertConfig):
-        raise UserError(f"{name} is an encoder, which can only be a --reward: give a decoder")
+        raise UserError(f"{name} is not a decoder, so it can only be a --reward: give a decoder")
     if head == "language" and outputs:
         raise UserError(f"{name} is a reward model or classifier: give a language model")
     return replace(config, outputs={"language": 0, "scores": outputs, "new score": 1}[head])
@@ -107,9 +103,18 @@ def load_any_tokenizer(name: str | Path) -> Tokenizer:
 
 def build(config: ModelConfig) -> Transformer:
     """A model whose weights are still unset."""
+    if isinstance(config, BorrowedConfig | ClassifierConfig):
+        return borrowing.build(config)
     if isinstance(config, BertConfig):
         return Bert(config)
     return T5(config) if family_of(config.source).encoder else Transformer(config)
+
+
+def skeleton(name: str | Path) -> Transformer:
+    """The model's modules and shapes, which take no memory."""
+    config = load_config(name, None)
+    with torch.device("meta"):
+        return build(config)
 
 
 @torch.no_grad()
@@ -122,52 +127,76 @@ def load_model(
     this process keeps only its share of each large matrix, on the mesh's device.
     """
     config = load_config(name, head)
+    if isinstance(config, BorrowedConfig | ClassifierConfig):
+        model = borrowing.build(config, name)
+        filled: Iterable[tuple[str, Tensor]] = list(model.named_parameters())
+    else:
+        model, filled = _read(name, config, head)
+    is_folder = (folder := Path(name).expanduser()).is_dir()
+    model.origin = str(folder.resolve() if is_folder else name)
+    large, matrices = large_weights(model), {f"{name}.weight" for name in model.linears()}
+    for path, weight in filled:
+        if not (compact and path in matrices):
+            weight.data = weight.data.float()
+        if mesh is not None and path in large:
+            owner, _, kind = path.rpartition(".")
+            shard = nn.Parameter(share_of(weight, mesh), requires_grad=path not in matrices)
+            setattr(model.get_submodule(owner), kind, shard)
+            weight.data = torch.empty(0)
+    if mesh is not None:
+        from minirlhf.pretrained.sharded import GatheringForward  # slow to import
+
+        vars(model).update(forward=GatheringForward(model, mesh), sharded=True)
+        for small in (x for x in (*model.parameters(), *model.buffers()) if not is_sharded(x)):
+            small.data = small.data.to(mesh.device_type)
+    if isinstance(config, BorrowedConfig):
+        borrowing.check(model)
+    return model
+
+
+def _read(
+    name: str | Path, config: ModelConfig, head: Head
+) -> tuple[Transformer, Iterator[tuple[str, Tensor]]]:
+    """One of our families, and its weights. Each is filled only as it is asked for."""
     family = family_of(config.source)
     stored = StoredWeights(name, family)
     embedding = f"{family.prefix}{family.trunk['embed']}.weight"
     language_head = family.heads.get("head", "lm_head") + ".weight"
     if config.tied and not config.outputs and not stored.are_one(embedding, language_head):
         config = replace(config, tied=False)
-
     model = build(config)
-    model.origin = str(
-        Path(name).expanduser().resolve() if Path(name).expanduser().is_dir() else name
-    )
-    matrices = {linear.weight for linear in model.linears().values()}
-    large = large_weights(model)
-    for path, weight in _with_progress(model.named_parameters(), "Loading"):
-        if path == "score.weight" and head == "new score" and len(labels(config)) != 1:
-            stored.places.pop(path, None)
-            stored.changes.pop(path, None)
-            weight.zero_()
-            continue
-        theirs = {key: stored.take(key) for key in their_pieces(config, path, weight)}
-        if compact and weight in matrices and len(types := {t.dtype for t in theirs.values()}) == 1:
-            weight.data = torch.empty_like(weight, dtype=types.pop())
-        for key, piece in their_pieces(config, path, weight).items():
-            if theirs[key].shape != as_stored(piece).shape:
-                shape = list(theirs[key].shape)
-                raise UserError(f"{name}: {key} has shape {shape}, unlike config.json")
-            piece.copy_(theirs[key].view(piece.shape))
-        if mesh is not None and path in large:
-            owner, _, kind = path.rpartition(".")
-            shard = nn.Parameter(share_of(weight, mesh), requires_grad=weight not in matrices)
-            setattr(model.get_submodule(owner), kind, shard)
-            weight.data = torch.empty(0)
-    left = [*stored.places, *stored.changes]
-    if unknown := [key for key in left if key != language_head and not _UNUSED.search(key)]:
-        raise UserError(f"{name} has weights that config.json has no place for: {unknown[:3]}")
-    if mesh is not None:
-        from minirlhf.pretrained.sharded import GatheringForward  # slow to import
 
-        vars(model).update(forward=GatheringForward(model, mesh), sharded=True)
-    return model
+    def filled() -> Iterator[tuple[str, Tensor]]:
+        for path, weight in _with_progress(model.named_parameters(), "Loading"):
+            if path == "score.weight" and head == "new score" and len(labels(config)) != 1:
+                stored.places.pop(path, None)
+                stored.changes.pop(path, None)
+                weight.zero_()
+                continue
+            theirs = {key: stored.take(key) for key in their_pieces(model, path, weight)}
+            if len(types := {piece.dtype for piece in theirs.values()}) == 1:
+                weight.data = torch.empty_like(weight, dtype=types.pop())
+            for key, piece in their_pieces(model, path, weight).items():
+                if theirs[key].shape != as_stored(piece).shape:
+                    shape = list(theirs[key].shape)
+                    raise UserError(f"{name}: {key} has shape {shape}, unlike config.json")
+                piece.copy_(theirs[key].view(piece.shape))
+            yield path, weight
+        left = [*stored.places, *stored.changes]
+        if unknown := [key for key in left if key != language_head and not _UNUSED.search(key)]:
+            raise UserError(f"{name} has weights that config.json has no place for: {unknown[:3]}")
+
+    return model, filled()
 
 
 def large_weights(model: Transformer) -> set[str]:
-    """The names of those that --shard-model divides."""
+    """The names of those that --shard-model divides. Experts are stacks of matrices."""
     names = {f"{name}.weight" for name in ("embed", "head", *model.linears())}
-    return names & dict(model.named_parameters()).keys()
+    return {
+        path
+        for path, weight in model.named_parameters()
+        if path in names or (weight.ndim == 3 and path.startswith("blocks."))
+    }
 
 
 def save_model(
@@ -180,6 +209,7 @@ def save_model(
     """
     config, folder = model.config, Path(folder)
     family = family_of(config.source)
+    language, classifier = getattr(config, "classes", (family.language_model, family.classifier))
     folder.mkdir(parents=True, exist_ok=True)
     dropped = ("auto_map", "_name_or_path", "torch_dtype", "_num_labels", "num_labels")
     source = {key: value for key, value in config.source.items() if key not in dropped}
@@ -189,14 +219,14 @@ def save_model(
     # EOS where we read it, padding has to be some other token.
     pad_id = tokenizer.save(folder, own_pad=bool(config.outputs) and not isinstance(model, Bert))
     if config.outputs:
-        source["architectures"] = [family.classifier]
+        source["architectures"] = [classifier]
         if len(labels(config)) != config.outputs:
             source |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
             source.pop("problem_type", None)
-        if pad_id is not None:
-            source |= {"pad_token_id": pad_id, "vocab_size": max(config.vocab_size, pad_id + 1)}
+        if pad_id is not None or not isinstance(model, Bert):
+            source["pad_token_id"] = pad_id
     else:
-        source["architectures"] = [family.language_model]
+        source["architectures"] = [language]
         hub.write_json(folder / "generation_config.json", tokenizer.generation_config())
     hub.write_json(folder / "config.json", source)
     if twin:
@@ -204,7 +234,7 @@ def save_model(
     size = 4 * sum(map(torch.numel, (*model.parameters(), *model.buffers())))
     # A file is held whole while it is written, so a sharded model's are a small part of it.
     most = max(size // 16, 2**27) if model.sharded else math.inf
-    write_weights(folder, _exported(model, source["vocab_size"]), most)
+    write_weights(folder, getattr(model, "as_saved", iter)(_exported(model)), most)
 
 
 def help_save(model: Transformer) -> None:
@@ -219,24 +249,23 @@ def _gathered(model: Transformer) -> Iterator[tuple[str, Tensor]]:
         module, _, kind = path.rpartition(".")
         if isinstance(rows := model.get_submodule(module), lora.Rows) and kind == "base":
             yield f"{module}.weight", rows.weight.detach()
-        elif kind in ("weight", "bias"):
+        elif kind in ("weight", "bias") or path in getattr(model, "saved", ()):
             yield path, whole(weight.detach())
 
 
-def _exported(model: Transformer, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
+def _exported(model: Transformer) -> Iterator[tuple[str, Tensor]]:
     """Their weights one at a time, so that no second copy of the model is ever whole."""
     config, adapted, stored = model.config, lora.adapters(model), None
+    interleaved = family_of(config.source).interleaved
     if any(layer.weight.dtype != torch.float32 for layer in model.linears().values()):
         with suppress(UserError):
             stored = StoredWeights(model.origin, family_of(config.source))
     for path, weight in _gathered(model):
         module, _, kind = path.rpartition(".")
-        if module == "embed" and vocab_size > len(weight):
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, vocab_size - len(weight)))
         merging = module in adapted and kind == "weight"
-        changes = their_pieces(config, path, adapted[module].change()) if merging else {}
-        for key, piece in their_pieces(config, path, weight).items():
-            held = as_stored(piece).cpu()
+        changes = their_pieces(model, path, adapted[module].change()) if merging else {}
+        for key, piece in their_pieces(model, path, weight).items():
+            held = (as_stored(piece) if interleaved else piece).cpu()
             held = held if held.dtype == torch.float32 else _unrounded(held, stored, key).float()
             yield key, held + as_stored(changes[key]) if merging else held
 

@@ -37,8 +37,8 @@ class Adapter:
         refused += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in plain)
         if refused:
             raise UserError(
-                f"{name} is an adapter with {refused[0]}={settings.get(refused[0])!r}, which is not "
-                "implemented: merge it with peft's merge_and_unload, and give the result"
+                f"{name} is an adapter with {refused[0]}={settings.get(refused[0])!r}, which is "
+                "not implemented: merge it with peft's merge_and_unload, and give the result"
             )
         self.base = str(settings.get("base_model_name_or_path") or "")
         self.file = hub.weight_files(name, ("adapter_model", "adapter_model"))[0]
@@ -148,7 +148,7 @@ def _overlay(name: str | Path, version: object) -> "tempfile.TemporaryDirectory[
         Path(overlay.name),
     )
     has_words = any((own / file).exists() for file in ("tokenizer.json", "vocab.json", "vocab.txt"))
-    for file in set(hub.SMALL_FILES) - {"config.json"}:
+    for file in {*hub.SMALL_FILES, *hub.SENTENCEPIECE_FILES} - {"config.json"}:
         is_own = (own / file).exists() or (has_words and file in hub.TOKENIZER_FILES)
         if (path := (own if is_own else base) / file).exists():
             (folder / file).write_bytes(path.read_bytes())

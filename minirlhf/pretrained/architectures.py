@@ -10,17 +10,23 @@ from minirlhf.common.console import UserError
 Json = dict[str, Any]
 
 
+class NotOurs(UserError):
+    """A family or an option that only transformers has."""
+
+
 def require(source: Json, **implemented: Any) -> None:
     for key, value in implemented.items():
         if source.get(key) not in (None, value):
-            raise UserError(f"config.json has {key}={source[key]!r}, which is not implemented")
+            raise NotOurs(
+                f"config.json has {key}={source[key]!r}, which is not written by hand here"
+            )
 
 
 def _activation(source: Json, key: str, default: str) -> str:
     names = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"}
     names |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
     if (name := source.get(key, default)) not in names:
-        raise UserError(f"config.json has {key}={name!r}, which is not implemented")
+        raise NotOurs(f"config.json has {key}={name!r}, which is not written by hand here")
     return names[name]
 
 
@@ -48,7 +54,9 @@ def _rope(source: Json, head_dim: int, share: float = 1.0) -> tuple[float, ...]:
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
     elif kind != "default":
-        raise UserError(f"config.json has rope_type={kind!r} scaling, which is not implemented")
+        raise NotOurs(
+            f"config.json has rope_type={kind!r} scaling, which is not written by hand here"
+        )
     return tuple(frequencies.tolist())
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from minirlhf.common.console import UserError
 from minirlhf.model import ModelConfig
 from minirlhf.pretrained import architectures
-from minirlhf.pretrained.architectures import Json
+from minirlhf.pretrained.architectures import Json, NotOurs
 from minirlhf.pretrained.bert import BertConfig
 
 
@@ -25,19 +25,32 @@ class Family:
     encoder: dict[str, str] | None = None  # for an encoder-decoder: like `block`
 
 
+# For a family that transformers runs: its names are not changed.
+UNWRITTEN = Family(dict, prefix="", trunk={}, layers="", block={}, heads={}, classifier=None)
+
+
 def family_of(source: Json) -> Family:
-    kind = source.get("model_type")
-    if kind not in FAMILIES:
-        raise UserError(f"the architecture {kind!r} is not supported; use {', '.join(FAMILIES)}")
-    return FAMILIES[kind]
+    return FAMILIES.get(str(source.get("model_type")), UNWRITTEN)
+
+
+def labels(config: ModelConfig) -> list[str]:
+    """The names of a checkpoint's outputs. A language model has none."""
+    source = config.source
+    if not any("SequenceClassification" in name for name in source.get("architectures") or []):
+        return []
+    if names := source.get("id2label"):
+        return [str(names[key]) for key in sorted(names, key=int)]
+    return [f"LABEL_{i}" for i in range(source.get("num_labels", 2))]
 
 
 def read_config(source: Json, outputs: int = 0) -> ModelConfig:
     """Our config from config.json. An option that would change the result is never ignored."""
     family = family_of(source)
-    architectures.require(
-        source, quantization_config=None, add_cross_attention=False, pruned_heads={}
-    )
+    for key in ("quantization_config", "add_cross_attention", "pruned_heads"):
+        if source.get(key):
+            raise UserError(f"config.json has {key}={source[key]!r}, which is not implemented")
+    if family is UNWRITTEN:
+        raise NotOurs(f"the architecture {source.get('model_type')!r} is not written by hand here")
     try:
         options = family.options(source)
         defaults = {

@@ -8,7 +8,7 @@ from torch import nn
 
 from minirlhf.model import Transformer
 
-AFTER_THE_BLOCKS = ("final_norm", "project_out", "head", "score")
+AFTER_THE_BLOCKS = ("final_norm", "project_out", "head", "head_bias", "score")
 
 
 def freeze(module: nn.Module) -> None:

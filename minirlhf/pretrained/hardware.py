@@ -10,6 +10,8 @@ from minirlhf import losses
 from minirlhf.batch import Row, pack
 from minirlhf.common.console import UserError
 from minirlhf.distributed import gather
+from minirlhf.kernels.attention import soft_cap
+from minirlhf.kernels.chunks import logit_cap
 from minirlhf.model import ModelConfig, Transformer
 
 TOLERANCE = 0.05  # nats per token, or units of score
@@ -93,9 +95,8 @@ def rounding_error(model: Transformer, precision: str = "bf16") -> float:
             return model.scores(batch)
         if c.outputs:  # a new head is all zeros, so stand one of unit scale in for it
             return model(batch, batch.states) @ probe
-        return losses.log_softmax(
-            model(batch, batch.states).to(dtype) @ model.vocabulary_matrix().T
-        )
+        logits = model(batch, batch.states).to(dtype) @ model.vocabulary_matrix().T
+        return losses.log_softmax(soft_cap(logits, logit_cap(model)))
 
     exact, rounded = outputs("fp32"), outputs(precision)
     model.compute_in(before)
@@ -109,6 +110,8 @@ def choose_precision(model: Transformer) -> str:
 
     Machines may differ, and all follow the first.
     """
+    if not model.linears():  # none of its products are ours, and random ids may not suit it
+        return "fp32"
     fast = ["bf16", "tf32"] if model.device.type == "cuda" else ["bf16"]
     suited = (name for name in fast if gather(rounding_error(model, name))[0] < TOLERANCE)
     return next(suited, "fp32") if gather(has_bf16(model.device))[0] else "fp32"

@@ -14,7 +14,7 @@ from minirlhf.distributed import Workers, generator
 from minirlhf.kernels.cuda import free_bytes
 from minirlhf.kernels.shards import is_sharded
 from minirlhf.model import Transformer
-from minirlhf.pretrained import Head, hardware, load_config, load_model, load_tokenizer, lora
+from minirlhf.pretrained import Head, hardware, load_model, load_tokenizer, lora, skeleton
 from minirlhf.pretrained.freezing import freeze, top
 
 # What a trained weight will yet need: its gradient, Adam, the EMA, the reference and the sampler.
@@ -75,7 +75,7 @@ class Loader:
     ) -> Critic:
         """`name` is a reward model, a language model that gets a new head, or None for a head."""
         if name is None:
-            return HeadCritic(load_config(policy).embed_width, gain).to(self.device)
+            return HeadCritic(skeleton(policy).config.embed_width, gain).to(self.device)
         return ModelCritic(self.load(name, "new score", "critic"), normalize).to(self.device)
 
     def place(self, model: Transformer, role: str = "model") -> Transformer:

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from minirlhf.common import hub
+from minirlhf.common.console import UserError
 from minirlhf.kernels.shards import whole
 from minirlhf.model import Linear, Transformer
 from minirlhf.pretrained.adapters import RECORD
@@ -33,6 +34,8 @@ class Adapted(Linear):
         self.scale = ALPHA / rank
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim > 2:
+            return self.forward(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
         x = x.to(self.dtype)
         narrow = F.linear(x, self.a.to(self.dtype)) * self.scale  # [tokens, rank]
         return super().forward(x).addmm_(narrow, self.b.to(self.dtype).T)
@@ -78,6 +81,8 @@ def train_rows(model: Transformer, ids: Sequence[int], as_input: bool = True) ->
 def adapt(model: Transformer, rank: int, draws: torch.Generator, blocks: int = 0) -> None:
     """Give the top blocks' matrices (0: all) adapters. Only those and a score head are trained."""
     adapted = top(model, blocks)
+    if not model.linears():
+        raise UserError(f"{model.origin} has no linear layers for --lora-rank to adapt")
     for name, linear in model.linears().items():
         if linear in adapted:
             model.set_submodule(name, Adapted(linear, rank, draws))
@@ -100,7 +105,7 @@ def save_adapter(
     config, family = model.config, family_of(model.config.source)
     weights, targets = {}, []
     for name, layer in adapters(model).items():
-        for key, b in their_pieces(config, f"{name}.weight", layer.b).items():
+        for key, b in their_pieces(model, f"{name}.weight", layer.b).items():
             targets.append(target := key.removesuffix(".weight"))
             weights[f"{target}.lora_A.weight"] = layer.a.detach().clone()
             weights[f"{target}.lora_B.weight"] = b.T if family.transposed else as_stored(b)
@@ -109,7 +114,7 @@ def save_adapter(
     tokens = {}
     for name, rows in model.named_children():
         if isinstance(rows, Rows):
-            (key,) = their_pieces(config, f"{name}.weight", rows.base)
+            (key,) = their_pieces(model, f"{name}.weight", rows.base)
             tokens[target := key.removesuffix(".weight")] = rows.ids.tolist()
             weights[f"{target}.token_adapter.trainable_tokens_delta"] = (
                 rows.start + rows.change.detach()
@@ -139,16 +144,14 @@ def _write_base(model: Transformer, tokenizer: Tokenizer, adapter: Path) -> None
     """Links to the base's weights, beside a config in which EOS is not the padding.
 
     transformers reads a score at the last id that isn't padding, and an adapter can't say which
-    that is. Any other special token will do. With none, rows have to be scored one at a time.
+    that is.
     """
     (base := adapter / "base").mkdir()
     files = hub.weight_files(model.origin)
     for file in (*files, *files[0].parent.glob("*.index.json")):
         (base / file.name).symlink_to(file.resolve())
-    spare = [n for n in tokenizer.special if n not in tokenizer.stop_ids]
-    pad = next((n for n in spare if n < model.config.vocab_size), None)
+    pad = tokenizer.save(adapter, own_pad=True)
+    tokenizer.save(base, own_pad=True)
     labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     source = {key: value for key, value in model.config.source.items() if key != "auto_map"}
     hub.write_json(base / "config.json", source | labels | {"pad_token_id": pad})
-    for folder in (adapter, base):
-        tokenizer.save(folder, pad=None if pad is None else tokenizer.special[pad])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minirlhf.common import hub
 from minirlhf.common.console import UserError
-from minirlhf.model import ModelConfig
+from minirlhf.model import Transformer
 from minirlhf.pretrained.adapters import adapter_in
 from minirlhf.pretrained.families import Family, family_of
 
@@ -22,9 +22,11 @@ SHARD_BYTES = 2 * 10**9
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")  # as we write them
 
 
-def their_pieces(config: ModelConfig, path: str, weight: Tensor) -> dict[str, Tensor]:
+def their_pieces(model: Transformer, path: str, weight: Tensor) -> dict[str, Tensor]:
     """One of our weights as theirs, by name. Each is a view, with its elements in their order."""
-    c, family, weight = config, family_of(config.source), weight.detach()
+    c, family, weight = model.config, family_of(model.config.source), weight.detach()
+    if their_name := getattr(model, "their_name", None):  # its blocks are transformers' own
+        return {their_name(path): weight}
     *place, module, kind = path.split(".")  # as in blocks.3.qkv.weight
     if not place:
         return {
@@ -81,7 +83,7 @@ class StoredWeights:
         return self._plain(key) in self.places
 
     def are_one(self, embedding: str, head: str) -> bool:
-        """Whether two weights that the config ties are the same. Either name may be the one saved."""
+        """Whether two weights that the config ties are the same. Either may be the one saved."""
         names = self._plain(embedding), self._plain(head)
         if self.adapter:  # it changes one alone, unless all it trains is a few tokens' rows
             apart = any({"rows"} != self.changes[n][1].keys() for n in names if n in self.changes)

@@ -8,6 +8,8 @@ from torch import Tensor
 from minirlhf.batch import Batch, Row
 from minirlhf.common.console import UserError
 from minirlhf.data.encode import cut_middle
+from minirlhf.kernels.attention import soft_cap
+from minirlhf.kernels.chunks import logit_cap
 from minirlhf.pretrained import load_tokenizer
 from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards.models import run_rows
@@ -67,7 +69,8 @@ class JudgeScorer(Scorer):
             results = []
             for hidden, number in zip(self.model(batch, batch.states), numbers, strict=True):
                 good, bad = (
-                    (matrix[ids].float() @ hidden).logsumexp(0) for ids in asked[number][1]
+                    soft_cap(matrix[ids].float() @ hidden, logit_cap(self.model)).logsumexp(0)
+                    for ids in asked[number][1]
                 )
                 results.append(good - bad)
             return torch.stack(results)

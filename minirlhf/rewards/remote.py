@@ -24,7 +24,7 @@ TEXT_INPUTS = {
     "marks": lambda sample: json.dumps([sample.continues, sample.finished]),
     "chat": lambda sample: json.dumps([settings_of(sample.prompt), sample.turns], default=str),
 }
-ID_INPUTS = ("input_ids", "attention_mask")
+ID_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 DEFAULT_BATCH = 256
 HALVES = {"FP16": torch.float16, "BF16": torch.bfloat16}  # Triton sends these only as raw bytes
 
@@ -127,7 +127,7 @@ class InferenceScorer(RemoteScorer):
             elif entry["name"] not in optional:
                 raise UserError(
                     f"{self.url} wants the input {entry['name']!r}, but can be sent only "
-                    "prompt and response, text, or input_ids and attention_mask"
+                    "prompt and response, text, or input_ids with attention_mask and token_type_ids"
                 )
         if metadata.get("platform") == "minirlhf":
             own = "row", "marks", "chat"
@@ -187,5 +187,6 @@ class InferenceScorer(RemoteScorer):
         width = max(self.length, *map(len, lines))
         return {
             "input_ids": [ids + [pad] * (width - len(ids)) for ids in lines],
+            "token_type_ids": [[0] * width for _ in lines],  # it is all one segment
             "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in lines],
         }

@@ -14,7 +14,7 @@ from minirlhf.data.dataset import Data, make_room
 from minirlhf.data.encode import Query
 from minirlhf.distributed import Workers, generator
 from minirlhf.model import Transformer
-from minirlhf.pretrained import build, check_companion, load_config
+from minirlhf.pretrained import check_companion, load_config, skeleton
 from minirlhf.sampler import Sampling
 from minirlhf.tokenizer import Tokenizer
 
@@ -34,9 +34,7 @@ def suit_model(cfg: TrainSettings) -> None:
     """Choose --lr and --max-length, and check that the models fit together. No weights are read."""
     specs = {spec.name: spec.metadata for spec in fields(cfg)}
     if cfg.lr is None:
-        config = load_config(cfg.model, None)
-        with torch.device("meta"):
-            weights = sum(map(torch.numel, build(config).parameters()))
+        weights = sum(map(torch.numel, skeleton(cfg.model).parameters()))
         rate = learning_rate(weights, *specs["lr"]["rates"]) * (LORA_RATE if cfg.lora_rank else 1)
         why = f"for {'LoRA on ' * bool(cfg.lora_rank)}a model of {weights:,} weights"
         cfg.choose("lr", float(f"{rate:.2g}"), why)

@@ -14,7 +14,7 @@ from minirlhf import distributed
 from minirlhf.common.console import UserError, say
 from minirlhf.common.flags import option
 from minirlhf.common.settings import TrainSettings
-from minirlhf.pretrained import build, hardware, labels, large_weights, load_config
+from minirlhf.pretrained import hardware, labels, large_weights, skeleton
 from minirlhf.pretrained.freezing import top
 from minirlhf.rewards.reward import model_in
 
@@ -42,12 +42,10 @@ class Size:
 
 def sizes(name: str, rank: int = 0, layers: int = 0, scores: bool = False) -> tuple[Size, Size]:
     """What would be trained, and what frozen."""
-    config = load_config(name, None)
-    with torch.device("meta"):
-        model = build(config)
+    model = skeleton(name)
     chosen, large, trained, frozen = top(model, layers), large_weights(model), Size(), Size()
     for path, weight in model.named_parameters():
-        if path == "head.weight" and (scores or labels(config)):
+        if path == "head.weight" and (scores or labels(model.config)):
             continue
         at_top = model.get_submodule(path.rpartition(".")[0]) in chosen
         kind = "rest" if path not in large else "matrices" if path.count(".") > 1 else "vocabulary"
@@ -124,8 +122,8 @@ def plan(cfg: TrainSettings, device: torch.device, folder: Path) -> int:
         return 0
     if shards > local[0] and not all(distributed.gather((folder / ".lock").exists())):
         raise UserError(
-            f"each machine will write its own shards of a checkpoint, so all must see --out {folder}: "
-            "put it on a shared disk",
+            f"each machine will write its own shards of a checkpoint, so all must see "
+            f"--out {folder}: put it on a shared disk",
             everywhere=True,
         )
     copies = f", in each of {processes // shards} machines" * (shards < processes)

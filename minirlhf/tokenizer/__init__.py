@@ -261,12 +261,25 @@ class Tokenizer:
     def show(self, ids: Sequence[int]) -> str:
         return str(self.files.tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    def save(self, folder: Path, own_pad: bool = False, pad: str | None = None) -> int | None:
-        """Returns the pad token's id. `own_pad` makes sure of one that is not a stop token."""
-        now = self.files.tokenizer.token_to_id(self.files.special.get("pad_token", ""))
-        if own_pad and (now is None or now in self.stop_ids):
-            pad = "<|pad|>"
-        return self.files.write(folder, self.template.source if self.uses_template else None, pad)
+    def save(self, folder: Path, own_pad: bool = False) -> int | None:
+        """Returns the pad token's id. With `own_pad` it is not a stop token, though it may be none."""
+        base, pad = self.files.tokenizer, self.files.special.get("pad_token")
+        if own_pad and base.token_to_id(pad or "") in (None, *self.stop_ids):
+            pad = next(self._spare_tokens(), None)
+        self.files.write(folder, self.template.source if self.uses_template else None, pad)
+        return base.token_to_id(pad) if pad else None
+
+    def _spare_tokens(self) -> Iterator[str]:
+        """Those that can be named the padding with no change to how any text is read.
+
+        After the special ones come those that are spelt with a mark for a space, as no text is.
+        """
+        base = self.files.tokenizer
+        for number in (*self.special, *reversed(range(base.get_vocab_size()))):
+            token = base.id_to_token(number) or ""
+            unwritten = number in self.special or (len(token) > 2 and token[0] in "Ġ▁")
+            if unwritten and number not in self.stop_ids and number not in self._unknown:
+                yield token
 
     def generation_config(self) -> dict[str, Any]:
         """The starting model's, but with every id that we stop on."""

@@ -29,6 +29,8 @@ class TokenizerFiles:
             self.tokenizer = self._read(folder)
         except Exception as error:  # tokenizers raises plain Exceptions
             raise UserError(f"{folder}: the tokenizer can't be read: {error}") from None
+        others = (folder / name for name in hub.SENTENCEPIECE_FILES)
+        self.passed_on = {path.name: path.read_bytes() for path in others if path.is_file()}
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
 
@@ -98,19 +100,18 @@ class TokenizerFiles:
                 )
         return tokenizer
 
-    def write(self, folder: Path, template: str | None, pad: str | None) -> int | None:
-        """Write the current form. `pad`, if given, is a new pad token, and its id is returned."""
-        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+    def write(self, folder: Path, template: str | None, pad: str | None) -> None:
+        """Write the current form, and the files that only other tools read."""
         settings = self.settings | self.special
-        settings.pop("auto_map", None)
-        if pad is not None:
-            tokenizer.add_special_tokens([pad])
+        if pad != self.special.get("pad_token"):
             settings["pad_token"] = pad
-        tokenizer.save(str(folder / "tokenizer.json"))
+        settings.pop("auto_map", None)
+        self.tokenizer.save(str(folder / "tokenizer.json"))
         hub.write_json(folder / "tokenizer_config.json", settings)
         if template is not None:
             (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-        return tokenizer.token_to_id(settings["pad_token"]) if settings.get("pad_token") else None
+        for name, content in self.passed_on.items():
+            (folder / name).write_bytes(content)
 
 
 def variant(tokenizer: Tokenizer, escape: str, continuing: bool) -> Tokenizer:
