@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -192,6 +193,10 @@ def read_jsonl(path):
 
 
 def weights(folder):
+    if (folder / "adapter_config.json").exists():  # merged with its base
+        with tempfile.TemporaryDirectory() as merged:
+            save_model(load_model(folder), load_tokenizer(folder), merged)
+            return weights(Path(merged))
     return load_file(folder / "model.safetensors")
 
 

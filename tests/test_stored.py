@@ -1,7 +1,8 @@
 """What a release stored must open in every later one.
 
-stored/ has a run of each trainer that was stopped after step 2 of 4, in checkpoint format 1,
-and the losses that it logged when it went on. Never remake these files: migrate instead.
+stored/ has a run of each trainer that was stopped after step 2 of 4, in checkpoint format 1, two
+that were sharded over two processes, in format 2, and the losses that each logged when it went on.
+Never remake these files: migrate instead.
 """
 
 import json

@@ -20,6 +20,7 @@ TRAINERS = {
 TOOLS = {
     "sample": "show models' responses side by side, or make preference pairs",
     "score": "score responses, or measure a reward's accuracy on pairs",
+    "compare": "tell whether training helped: models against their start, by a reward",
     "init": "make a new tokenizer and an untrained model",
     "serve": "serve a reward over HTTP",
     "report": "draw runs' curves and samples on one HTML page",

@@ -12,53 +12,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirlhf.common.console import UserError, print_side_by_side, progress, say
-from minirlhf.common.flags import CHOSEN, REQUIRED, flag, parse
-from minirlhf.common.settings import (
-    CHAT_HELP,
-    LONGEST_ROW,
-    REWARD_HELP,
-    STOP_HELP,
-    TEMPLATE_HELP,
-    RewardSettings,
-)
-from minirlhf.data.dataset import report, watch_template
-from minirlhf.data.encode import Query, cut_middle, encode_queries, prompt_room
+from minirlhf.commands.asking import AskSettings, Job, prepare
+from minirlhf.common.console import UserError, print_side_by_side, say
+from minirlhf.common.flags import flag, parse
 from minirlhf.data.fields import ALIASES, KEYS
 from minirlhf.data.records import CONTEXT, Record, read_records
 from minirlhf.distributed import generator
 from minirlhf.kernels.decoding import make_ready
-from minirlhf.pretrained import load_tokenizer
 from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward, Sample
-from minirlhf.run.defaults import room_to_respond
-from minirlhf.run.rollout import Rollout
 from minirlhf.sampler import Sampling
-from minirlhf.tokenizer import Tokenizer
 from minirlhf.tokenizer.messages import Prompt, as_messages, plain_text, settings_of
-
-CHUNK = 128  # responses between updates of the progress bar
 
 
 @dataclass(kw_only=True)
-class Config(RewardSettings):
-    model: list[str] = flag(REQUIRED, "folders or hub names")
-    prompt: list[str] = flag([], "text to continue")
-    chat: bool = flag(False, CHAT_HELP)
-    chat_template: str | None = flag(None, TEMPLATE_HELP)
-    data: list[str] = flag([], "files of prompts, in place of --prompt")
-    columns: list[str] = flag([], "other column names, as in prompt=question")
-    reward: list[str] = flag([], REWARD_HELP)
+class Config(AskSettings):
+    prompt: list[str] = flag([], "text to continue, in place of --data")
     n: int = flag(1, "responses to each prompt, from each model", above=0)
-    max_new_tokens: int = flag(
-        CHOSEN, "the longest response (default: 64; in a conversation, up to 1,024)", above=0
-    )
-    max_length: int = flag(LONGEST_ROW, "tokens in a prompt and its response together", at_least=2)
-    stop: list[str] = flag([], STOP_HELP)
     temperature: float = flag(1.0, "0 is greedy", at_least=0)
     top_k: int = flag(0, "draw from this many likeliest tokens; 0 is all", at_least=0)
     top_p: float = flag(1.0, "draw from the likeliest tokens with this mass", above=0, at_most=1)
-    seed: int = flag(0, "fixes the sampling", at_least=0)
     jsonl: bool = flag(False, "print a line of JSON for each response")
     pairs: str | None = flag(None, "write each prompt's best and worst response to this new file")
 
@@ -95,9 +68,9 @@ def main(argv: Sequence[str]) -> None:
 
     output = Output(cfg, records)
     try:
-        for place, (name, tokenizer, queries) in enumerate(jobs, start=1):
-            for start, samples in respond(cfg, loader, name, tokenizer, queries):
-                answers = [Answer(name, s.response, s.finished) for s in samples]
+        for place, job in enumerate(jobs, start=1):
+            for start, samples in respond(cfg, loader, job):
+                answers = [Answer(job.name, s.response, s.finished) for s in samples]
                 output.add(start, answers)  # first, since scoring may fail
                 for answer, score in zip(answers, reward(samples) if reward else [], strict=False):
                     answer.reward = score.item()
@@ -112,52 +85,13 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("each prompt's responses all scored the same, so there are no pairs")
 
 
-def prepare(
-    cfg: Config, records: list[Record], notes: Counter[str]
-) -> list[tuple[str, Tokenizer, list[Query]]]:
-    """Each model's prompts, which are all checked before any weights are read."""
-    jobs, rooms = [], []
-    for name in cfg.model:
-        tokenizer = load_tokenizer(name, "language")
-        tokenizer.suit(cfg.chat_template, cfg.stop)
-        queries = encode_queries(watch_template(records, name, tokenizer), tokenizer)
-        limit = min(cfg.max_length, tokenizer.context)
-        rooms.append(room_to_respond([min(len(q.ids), limit // 2) for q in queries] or [0], limit))
-        jobs.append((name, tokenizer, queries))
-    if cfg.max_new_tokens is None:  # a plain prompt's continuation may never end
-        plain = all(isinstance(record.prompt, str) for record in records)
-        cfg.max_new_tokens = min(rooms + [64] * plain)
-    for _, tokenizer, queries in jobs:
-        room, told = prompt_room(tokenizer, cfg.max_length, cfg.max_new_tokens), notes.copy()
-        told[f"truncated to {room} tokens"] = sum(len(query.ids) > room for query in queries)
-        queries[:] = [Query(cut_middle(query.ids, room), query.record) for query in queries]
-        if cfg.data or told.total():
-            report(cfg.data or ["--prompt"], len(queries), told)
-    return jobs
-
-
-def respond(
-    cfg: Config, loader: Loader, name: str, tokenizer: Tokenizer, queries: list[Query]
-) -> Iterator[tuple[int, list[Sample]]]:
-    """`n` responses to each prompt, a chunk at a time. All models get the same random draws."""
-    model = make_ready(loader.load_frozen(name, role=f"model {name}"))
-    sampling = Sampling(
-        cfg.max_new_tokens,
-        tokenizer.stop_ids,
-        cfg.temperature,
-        cfg.top_k,
-        cfg.top_p,
-        tokenizer.ended,
-    )
-    draws, size = generator(cfg.seed), max(1, CHUNK // cfg.n)
-    with progress(len(queries), "prompt") as bar:
-        for start in range(0, len(queries), size):
-            chunk = queries[start : start + size]
-            rows = loader.workers.sample(
-                model, [query.ids for query in chunk], sampling, draws, cfg.n
-            )
-            yield start, Rollout.of(chunk, rows, tokenizer).samples
-            bar.update(len(chunk))
+def respond(cfg: Config, loader: Loader, job: Job) -> Iterator[tuple[int, list[Sample]]]:
+    """All models get the same random draws."""
+    model = make_ready(loader.load_frozen(job.name, role=f"model {job.name}"))
+    stop_ids, ended = job.tokenizer.stop_ids, job.tokenizer.ended
+    sampling = Sampling(cfg.max_new_tokens, stop_ids, cfg.temperature, cfg.top_k, cfg.top_p, ended)
+    for start, rollout in job.respond(loader.workers, model, sampling, generator(cfg.seed), cfg.n):
+        yield start, rollout.samples
 
 
 class Output:

@@ -29,3 +29,9 @@ def with_errors(figures: Mapping[str, Sums]) -> dict[str, float]:
 def shown(figures: dict[str, float], name: str, form: str = ".3f") -> str:
     error = figures.get(f"{name}_error")
     return f"{figures[name]:{form}}" + ("" if error is None else f" +- {error:{form.lstrip('+')}}")
+
+
+def margin_95(error: float, freedom: int) -> float:
+    """Half of a 95% interval: Student's t, to 1%, for so many degrees of freedom."""
+    few = {1: 12.71, 2: 4.30, 3: 3.18}
+    return error * few.get(freedom, 1.96 + 2.37 / freedom + 3.4 / freedom**2)

@@ -59,15 +59,15 @@ class Adapter:
             changes.setdefault(key, {})[PARTS.get(end, "whole")] = tensor
         return changes
 
-    def applied(self, key: str, parts: dict[str, Tensor], weight: Tensor) -> Tensor:
-        """The weight in fp32, with its change."""
+    def applied(
+        self, key: str, parts: dict[str, Tensor], weight: Tensor, transposed: bool
+    ) -> Tensor:
+        """The weight in fp32, with its change. GPT-2's blocks, but not its head, are `transposed`."""
         weight, module = weight.to(torch.float32, copy=True), key.removesuffix(".weight")
         try:
             if "a" in parts or "b" in parts:
                 change = self._product(module, parts["a"], parts["b"])
-                # GPT-2's blocks store [inputs, outputs], but its head doesn't.
-                turned = self.settings.get("fan_in_fan_out") or change.shape != weight.shape
-                weight += change.T if turned and change.T.shape == weight.shape else change
+                weight += change.T if transposed and ".h." in f".{key}" else change
             if "a of rows" in parts:
                 weight += self._product(module, parts["a of rows"], parts["b of rows"]).T
             if "rows" in parts:

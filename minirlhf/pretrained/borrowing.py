@@ -6,7 +6,7 @@ Only classes that transformers itself ships are used, and never a repository's o
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from minirlhf.kernels.chunks import logit_cap
 from minirlhf.model import ModelConfig, Transformer
 from minirlhf.pretrained.architectures import Json
 from minirlhf.pretrained.bert import Bert, BertConfig
-from minirlhf.pretrained.families import UNWRITTEN, labels
+from minirlhf.pretrained.families import family_of, labels
 from minirlhf.pretrained.weights import StoredWeights
 
 TOLERANCE = 1e-3  # of the logits' spread; rounding gives about 1e-6
@@ -140,7 +140,7 @@ def build(config: BorrowedConfig | ClassifierConfig, name: str | Path | None = N
 
 def _read(kind: Any, config: ModelConfig, name: str | Path) -> tuple[Any, Tensor | None]:
     """Their model, and a decoder's score head. The files are read as strictly as any others."""
-    stored = StoredWeights(name, UNWRITTEN)
+    stored = StoredWeights(name, replace(family_of(config.source), prefix=""))
     keys = {key: key for key in stored.places}
     if text := {key: _TEXT_PART.sub(r"\1", key) for key in keys if _TEXT_PART.match(key)}:
         say(f"Only the language model of {name} is used, and only that is exported.")

@@ -56,7 +56,7 @@ class StoredWeights:
     """A model's weights by name. One that has been taken is no longer held in memory."""
 
     def __init__(self, name: str | Path, family: Family) -> None:
-        self.name, self.prefix = name, family.prefix
+        self.name, self.prefix, self.transposed = name, family.prefix, family.transposed
         self.places: dict[str, Tensor | tuple[Path, str]] = {}
         self.adapter = adapter_in(name)
         for path in hub.weight_files(self.adapter.base if self.adapter else name):
@@ -106,7 +106,7 @@ class StoredWeights:
             with hub.readable(place[0]):  # mapped afresh, so that its pages go when the tensor does
                 place = safe_open(place[0], "pt").get_tensor(place[1])
         if self.adapter and (change := self.changes.get(self._plain(key))):
-            return self.adapter.applied(*change, place)
+            return self.adapter.applied(*change, place, self.transposed)
         return place
 
     def take(self, key: str) -> Tensor:

@@ -242,6 +242,9 @@ class Run:
         """Keep something that the user was told, for the report."""
         self.append("events.jsonl", [{"step": self.step, "kind": kind, "text": text}])
 
+    def write_comparison(self, lines: list[dict[str, Any]]) -> None:
+        self._files.replace_lines("comparison.jsonl", [{"step": self.step} | x for x in lines])
+
     def export(self, name: str, model: Transformer, tokenizer: Tokenizer) -> None:
         """Write a model into the run folder, as a Hugging Face folder, unless it is there."""
         if not (0 < self._finished == self.step and (self.folder / name).exists()):

@@ -60,6 +60,11 @@ class Folder:
             with checkpoint.replacing(self.path / "config.json") as new:
                 hub.write_json(new, content)
 
+    def replace_lines(self, name: str, lines: list[dict[str, Any]]) -> None:
+        if self.writes:
+            with checkpoint.replacing(self.path / name) as new:
+                new.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
     def cut_logs(self, sizes: dict[str, int]) -> None:
         """Steps after the checkpoint will be run, and logged, again."""
         for name in LOGS * self.writes:

@@ -20,7 +20,7 @@ Description = dict[str, Any]  # what config.json holds
 def fingerprints(cfg: TrainSettings) -> dict[str, str]:
     """For each flag that names an input: a hash of its contents, wherever they are kept."""
     return {
-        spec.name: _fingerprint(kind, getattr(cfg, spec.name))
+        spec.name: fingerprint(kind, getattr(cfg, spec.name))
         for spec in fields(cfg)
         if (kind := spec.metadata.get("on_resume")) not in (None, "free")
     }
@@ -33,7 +33,7 @@ def differences(cfg: TrainSettings, before: Description, now: Description) -> di
         name, kind = spec.name, spec.metadata.get("on_resume")
         was = before.get(name, default_of(spec))
         if name in now["fingerprints"]:
-            known = before["fingerprints"].get(name) or _fingerprint(str(kind), was)
+            known = before["fingerprints"].get(name) or fingerprint(str(kind), was)
             for reward in was if kind == "reward" else []:  # older runs have these in full
                 known = known if model_in(reward) else known.replace(reward, _placeless(reward))
             if known != now["fingerprints"][name]:
@@ -62,11 +62,11 @@ def check_machines_agree(cfg: TrainSettings, mine: Description) -> None:
             )
 
 
-def _fingerprint(kind: str, value: Any) -> str:
+def fingerprint(kind: str, value: Any) -> str:
     if kind == "reward":
         models = [(spec, model_in(spec)) for spec in value]
         return " ".join(
-            s.replace(m, _fingerprint("model", m), 1) if m else _placeless(s) for s, m in models
+            s.replace(m, fingerprint("model", m), 1) if m else _placeless(s) for s, m in models
         )
     files: list[Path] = []
     for name in [value] if isinstance(value, str | Path) else value or []:

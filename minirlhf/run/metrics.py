@@ -26,6 +26,12 @@ class Measured(Rollout):
         ref_logp = None if ref_logp is None else ref_logp.cpu()
         return cls(*parts, logprobs=logp.cpu(), reference_logprobs=ref_logp)
 
+    @property
+    def kl(self) -> Tensor | None:
+        """[responses]"""
+        reference = self.reference_logprobs
+        return None if reference is None else ppo.response_kl(self.logprobs, reference, self.mask)
+
     def metrics(self) -> dict[str, float]:
         sums = self._sums().items()
         return {name: (totals.sum() / counts.sum()).item() for name, (totals, counts) in sums}
@@ -46,8 +52,8 @@ class Measured(Rollout):
     def _sums(self) -> dict[str, tuple[Tensor, Tensor]]:
         lengths = self.mask.sum(-1).double()
         each = dict(self.rewards)
-        if self.reference_logprobs is not None:
-            each["kl"] = ppo.response_kl(self.logprobs, self.reference_logprobs, self.mask)
+        if (kl := self.kl) is not None:
+            each["kl"] = kl
         each |= {
             "length": lengths,
             "eos_rate": self.finished,

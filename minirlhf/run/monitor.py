@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from minirlhf import ppo
+from minirlhf.common import comparison
 from minirlhf.common.console import Stop, print_side_by_side, say
 from minirlhf.common.stats import shown
 from minirlhf.data.dataset import HELD_OUT_PROMPTS, Data
 from minirlhf.data.encode import Query
+from minirlhf.data.split import digest
 from minirlhf.distributed import generator
 from minirlhf.ema import EMA
 from minirlhf.logits import logprobs
@@ -90,14 +92,31 @@ class Monitor:
         self.reward.tell_cuts()
         self._export_ema()
         self.run.export("model", self.models["policy"], self.tokenizer)
-        if self.latest and self.run.writes:
-            names = list(self.latest)
-            for lines in zip(*(self.latest[name]["samples"] for name in names), strict=True):
-                columns = [(f"{x['model']} ({x['reward']:+.2f})", x["response"]) for x in lines]
-                print_side_by_side(plain_text(lines[0]["prompt"])[-300:], columns)
-            means = [(name, self.latest[name]["summary"]) for name in names]
-            print_side_by_side("All held-out prompts, with standard errors", means)
-            print(f"\nbest/ holds {self.best}.")
+        if self.latest:
+            self._close()
+
+    def _close(self) -> None:
+        """Show a few held-out answers side by side, and what `minirlhf compare` would say."""
+        for name, latest in self.latest.items():
+            if "outcomes" not in latest:  # a checkpoint of format 1 has none
+                latest["outcomes"] = (rollout := self._answers(name)).outcomes(rollout.kl)
+        results = {name: latest["outcomes"] for name, latest in self.latest.items()}
+        group = len(results["start"]["reward"]) // len(self.data.held_out)
+        prompts = [
+            digest(query.record.prompt) for query in self.data.held_out for _ in range(group)
+        ]
+        lines = [comparison.against(k, x, results["start"], prompts) for k, x in results.items()]
+        self.run.write_comparison(lines)
+        if self.run.writes:
+            for samples in zip(
+                *(latest["samples"] for latest in self.latest.values()), strict=True
+            ):
+                columns = [(f"{x['model']} ({x['reward']:+.2f})", x["response"]) for x in samples]
+                print_side_by_side(plain_text(samples[0]["prompt"])[-300:], columns)
+            print(f"\n{comparison.table(lines)}\nbest/ holds {self.best}.")
+
+    def _answers(self, name: str) -> Measured:
+        return (name == "start" and self._early) or self._held_out(self.models[name])
 
     def _describe_start(self) -> None:
         scores, cut = self.start.scores, int((~self.start.finished).sum())
@@ -174,7 +193,7 @@ class Monitor:
     def _evaluate(self, names: list[str]) -> None:
         fit = []
         for name in ["start"] * (not self.latest) + names:
-            rollout = (name == "start" and self._early) or self._held_out(self.models[name])
+            rollout = self._answers(name)
             figures = self._record(name, rollout)
             if name != "start" and "policy" in names:
                 self.run.log(figures, "eval_" if name == "policy" else f"eval_{name}_")
@@ -202,7 +221,7 @@ class Monitor:
         told += [f"{shown(figures, 'eos_rate', '.0%')} end"]
         summary = ", ".join(told)
         self.latest[name] = {"samples": samples, "summary": summary, "step": step}
-        self.latest[name]["reward"] = figures["reward"]
+        self.latest[name] |= {"reward": figures["reward"], "outcomes": rollout.outcomes(rollout.kl)}
         return figures
 
     def _offer(self, name: str) -> bool:

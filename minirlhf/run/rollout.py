@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from minirlhf.batch import Row, trained_mask
+from minirlhf.common.comparison import Outcomes
 from minirlhf.data.encode import Query
 from minirlhf.rewards import Sample
 from minirlhf.tokenizer import Tokenizer
@@ -55,6 +56,15 @@ class Rollout:
     @property
     def scores(self) -> Tensor:
         return self.rewards["reward"]
+
+    def outcomes(self, kl: Tensor | None) -> Outcomes:
+        """What a comparison needs of it, once scored. A checkpoint can hold plain lists."""
+        return {
+            "reward": self.scores.tolist(),
+            "length": [len(response) for response in self.responses],
+            "characters": [len(sample.response) for sample in self.samples],
+            "eos_rate": self.finished.double().tolist(),
+        } | ({} if kl is None else {"kl": kl.tolist()})
 
     def filter(self, keep: Tensor | Sequence[bool]) -> "Rollout":
         """The responses for which `keep` is True. A row that is left with none is dropped."""

@@ -262,7 +262,7 @@ class Tokenizer:
         return str(self.files.tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def save(self, folder: Path, own_pad: bool = False) -> int | None:
-        """Returns the pad token's id. With `own_pad` it is not a stop token, though it may be none."""
+        """Returns the pad token's id. With `own_pad` it is no stop token, and may be none."""
         base, pad = self.files.tokenizer, self.files.special.get("pad_token")
         if own_pad and base.token_to_id(pad or "") in (None, *self.stop_ids):
             pad = next(self._spare_tokens(), None)

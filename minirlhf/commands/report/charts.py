@@ -71,6 +71,9 @@ def _draw(chart: Chart, runs: dict[int, RunLog]) -> bytes:
             if held_out := run.curve(prefix + chart.y, x):
                 marks = _means(np.array(held_out), POINTS).T
                 axes.plot(*marks, "o", c=colour(number), mfc=face, ms=6, zorder=3)
+                errors = run.curve(f"{prefix}{chart.y}_error", x)
+                if len(errors) == len(held_out) <= POINTS:
+                    axes.errorbar(*marks, np.abs(errors)[:, 1], fmt="none", c=colour(number), lw=1)
         if chart.y == "kl" and run.settings.get("kl_target"):
             axes.axhline(run.settings["kl_target"], c=colour(number), ls="--", lw=1)
     if chart.x == "step":

@@ -9,6 +9,7 @@ from jinja2 import Environment
 
 from minirlhf.commands.report.charts import colour, draw_all
 from minirlhf.commands.report.runs import RunLog
+from minirlhf.common import comparison
 from minirlhf.common.console import printable
 from minirlhf.tokenizer.messages import plain_text
 
@@ -26,6 +27,7 @@ def render(runs: list[RunLog]) -> str:
         colour=colour,
         headline=_headline,
         plain_text=plain_text,
+        comparison=comparison,
         charts=[(chart, b64encode(svg).decode()) for chart, svg in draw_all(runs)],
         differing={name: values for name, values in settings.items() if len(set(values)) > 1},
         common={name: values[0] for name, values in settings.items() if len(set(values)) == 1},

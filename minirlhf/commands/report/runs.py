@@ -22,12 +22,14 @@ class RunLog:
     metrics: list[Line]
     samples: list[Line]
     events: list[Line]
+    comparison: list[Line]
 
     @classmethod
     def read(cls, folder: Path) -> "RunLog":
         if not (folder / "metrics.jsonl").is_file():
             raise UserError(f"{folder} has no metrics.jsonl: give a trainer's --out folder")
-        logs = (_lines(folder / f"{name}.jsonl") for name in ("metrics", "samples", "events"))
+        names = "metrics", "samples", "events", "comparison"
+        logs = (_lines(folder / f"{name}.jsonl") for name in names)
         return cls(folder, hub.read_json(folder / "config.json"), *logs)
 
     @property
