@@ -53,6 +53,7 @@ FAMILIES = {
     "qwen3_moe": LLAMA | EXPERTS,
     "gptj": {"vocab_size": 300, "n_embd": 32, "n_layer": 2, "n_head": 4, "rotary_dim": 4},
     "gemma2": LLAMA | MIXED | CAPS,
+    "stablelm": LLAMA | {"sliding_window": 32},  # which passes on no arguments, and has no window
     "llama": LLAMA | {"rope_parameters": YARN | {"rope_theta": 100.0}},
 }
 IDS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
@@ -150,6 +151,17 @@ def test_a_reward_model_made_of_one_scores_the_same_in_transformers(pairs, tmp_p
     assert_close(theirs(**inputs).logits[:, 0].double(), ours, atol=1e-4, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_of_a_tied_embedding_leaves_the_head_alone(tmp_path):
+    peft, base = pytest.importorskip("peft"), stored("gemma3_text", tmp_path / "base")
+    settings = peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False)
+    theirs, (row,) = peft.get_peft_model(in_transformers(base), settings), random_rows([[4, 5]])
+    theirs.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    expected = their_logprobs(theirs, row.prompt, row.responses[0])
+    ours = logprobs(load_model(tmp_path / "adapter"), pack([row]))
+    assert_close(ours[0], expected, atol=1e-4, rtol=0)
+
+
 def test_deberta_is_a_reward(tmp_path):
     options = LLAMA | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "num_labels": 1}
     auto = "AutoModelForSequenceClassification"
@@ -178,6 +190,7 @@ def test_of_a_model_that_also_sees_the_language_model_is_used(tmp_path):
     [
         ("gpt_oss", LLAMA | MIXED | {"num_local_experts": 4}, "attention sinks"),
         ("lfm2", LLAMA | {"layer_types": ["conv", "full_attention"]}, "conv"),
+        ("moshi", LLAMA | {"ffn_dim": 48, "sliding_window": 99}, "differ"),  # which ignores it
         ("mamba", {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 2}, ""),
         ("bloom", {"vocab_size": 300, "hidden_size": 16, "n_layer": 2, "n_head": 2}, ""),
     ],

@@ -109,7 +109,9 @@ def test_the_listed_functions_have_those_arguments():
 
 def test_every_flag_that_is_named_exists():
     modules = [f"train_{name}" for name in TRAINERS]
-    modules += [f"minirlhf.commands.{name}" for name in ("sample", "score", "serve", "init")]
+    modules += [
+        f"minirlhf.commands.{name}" for name in ("sample", "score", "compare", "serve", "init")
+    ]
     specs = [spec for name in modules for spec in fields(importlib.import_module(name).Config)]
     known = {option(prefix + spec.name) for spec in specs for prefix in ("", "no_")}
     known |= {"--help", "--check", "--t5", "--angles"}

@@ -124,3 +124,14 @@ def test_with_a_target_counting_one_letter_stays_near_it(fragile):
     flags = {"reward": reward_function("one_letter"), "steps": 200, "lr": 3e-3, "guard": False}
     lines = train("ppo", **fragile | flags, kl_target=5.5)
     assert sum(line["kl"] for line in lines[-60:]) / 60 == pytest.approx(5.5, rel=0.3)
+
+
+def test_a_policy_that_has_overshot_its_kl_target_is_not_the_best(fragile):
+    job = fragile | {"reward": reward_function("vowels"), "steps": 12, "ema_decay": 0}
+    job |= {"kl_coef": 1e-6, "kl_target": 0.1, "kl_spring": 0, "eval_every": 1}
+    lines = train("ppo", **job)
+    over = {x["step"] for x in lines[:-1] if x["eval_kl"] - 2 * x["eval_kl_error"] > 0.12}
+    kept = {x["step"] for x in read_jsonl(job["out"] / "events.jsonl") if x["kind"] == "best"}
+    rewards = [x["eval_reward"] for x in lines]
+    assert any(rewards[step - 1] > max(rewards[: step - 1], default=0) for step in over)
+    assert kept and not kept & over

@@ -97,3 +97,17 @@ def test_a_real_chat_template_gives_transformers_ids():
     asked = Exchange(chat[:-1], [chat[-1:]], taught=1)
     ((prompt, (rest,), _),) = load_tokenizer(MODELS[2]).exchanges([asked])
     assert prompt + rest == theirs["input_ids"][:-1]  # but for the newline after the end of turn
+
+
+@pytest.mark.parametrize("name", [*MODELS, "google/flan-t5-small", "google-t5/t5-small"])
+def test_a_real_tokenizer_gains_no_token_and_keeps_its_sentencepiece_file(name, tmp_path):
+    source = transformers.AutoTokenizer.from_pretrained(name)
+    save_model(
+        load_model(name, "language" if "t5" in name else "new score"),
+        load_tokenizer(name),
+        tmp_path,
+    )
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert exported.get_vocab() == source.get_vocab()
+    assert exported.pad_token not in (None, exported.eos_token)
+    assert (tmp_path / "spiece.model").exists() == ("t5" in name)

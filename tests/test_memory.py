@@ -4,7 +4,16 @@ import shutil
 
 import pytest
 import torch
-from helpers import failure, random_model, random_rows, stored_model, train, train_watched, weights
+from helpers import (
+    failure,
+    largest_difference,
+    random_model,
+    random_rows,
+    stored_model,
+    train,
+    train_watched,
+    weights,
+)
 from torch.testing import assert_close
 
 from minirlhf.batch import pack
@@ -13,6 +22,7 @@ from minirlhf.logits import logprobs
 from minirlhf.pretrained import load_model, load_tokenizer, save_model
 from minirlhf.pretrained.loader import Loader
 from minirlhf.run import memory
+from minirlhf.run.folder import Folder
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5"])
@@ -105,3 +115,11 @@ def test_the_same_weights_are_written_once(tiny, pairs, tmp_path):
     before = best.read_bytes()
     shutil.rmtree(tmp_path / "model")
     assert best.read_bytes() == before
+
+
+def test_a_model_that_has_changed_is_written_again(tiny, tmp_path):
+    folder, model, tokenizer = Folder(tmp_path, writes=True), load_model(tiny), load_tokenizer(tiny)
+    folder.export("before", model, tokenizer, step=1)
+    model.embed.weight.data[0, 0] += 1
+    folder.export("after", model, tokenizer, step=1)
+    assert largest_difference(tmp_path / "before", tmp_path / "after") == pytest.approx(1)

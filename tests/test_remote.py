@@ -157,6 +157,17 @@ def test_ids_sent_to_a_server_score_as_they_do_here(mock, tiny, tmp_path, masked
     assert_close(remote(SAMPLES), Reward(folder, LOADER)(SAMPLES), atol=1e-5, rtol=0)
 
 
+def test_a_server_that_wants_segments_gets_one_of_the_ids_shape(mock, tiny):
+    def score(ids, types):
+        assert types["shape"] == ids["shape"] and set(types["data"]) == {0}
+        return [1.0] * ids["shape"][0]
+
+    inputs = [(name, "INT64", [-1, -1]) for name in ("input_ids", "token_type_ids")]
+    url = mock(triton(inputs, score)) + "/v2/models/m"
+    reward = Reward(url, LOADER, RewardSettings(reward=[url], reward_tokenizer=str(tiny)))
+    assert reward(SAMPLES).tolist() == [1] * len(SAMPLES)
+
+
 def test_an_unknown_input_is_named_at_the_start(mock):
     with pytest.raises(UserError, match="wants the input 'pixels'"):
         Reward(mock(triton([("pixels", "FP32", [-1, 9])], None)) + "/v2/models/m", LOADER)

@@ -15,6 +15,7 @@ from helpers import (
     read_jsonl,
     reward_model,
     run_on_ranks,
+    start,
     stored_model,
     train,
     train_flags,
@@ -170,6 +171,38 @@ def test_a_killed_rank_ends_both_nodes_and_leaves_a_checkpoint(target, rank, tin
     train("sft", **job, out=tmp_path / "whole")
     assert_same_run(tmp_path / "whole", tmp_path / "run")
     assert [path.name for path in (tmp_path / "run/checkpoint").iterdir()] == ["state.pt"]
+
+
+def test_nodes_with_unlike_micro_batches_score_alike(tiny, pairs, tmp_path):
+    job = {"model": tiny, "data": pairs, "reward": reward_model(tiny, tmp_path / "rm"), **EQUAL}
+    train("grpo", **job, out=tmp_path / "alone")
+    flags = job | {"out": tmp_path / "nodes", "shard_model": True}
+    for node in two_nodes("grpo", flags, flags | {"micro_batch_tokens": 20}):
+        finish(node)
+    assert_same_run(tmp_path / "alone", tmp_path / "nodes")
+
+
+def test_nodes_that_each_have_a_copy_of_the_run_are_refused(tiny, pairs, tmp_path):
+    train("sft", model=tiny, data=pairs, out=tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    (script := tmp_path / "apart.py").write_text(
+        "import os, sys\nfrom minirlhf.commands import main\n"
+        f"os.chdir({str(tmp_path)!r} + '/' + 'ab'[int(os.environ['RANK'])])\n"
+        "main(['sft', *sys.argv[1:]])"
+    )
+    flags = {"out": ".", "resume": True, "shard_model": True, "steps": 3}
+    for node in two_nodes("sft", flags, flags, script=script):
+        assert "put it on a shared disk" in finish(node, status=1)
+
+
+def test_a_full_disk_is_named_and_leaves_no_shards(tiny, pairs, tmp_path):
+    (script := tmp_path / "small.py").write_text(
+        "import resource, sys\nfrom minirlhf.commands import main\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))\nmain(['sft', *sys.argv[1:]])"
+    )
+    run = start("sft", 2, script, model=tiny, data=pairs, out=tmp_path / "run", shard_model=True)
+    assert "could not be written (File too large)" in finish(run, status=1)
+    assert not list(tmp_path.glob("run/checkpoint/shards-*/*"))
 
 
 class Trap:

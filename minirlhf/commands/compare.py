@@ -9,6 +9,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,11 +22,12 @@ from minirlhf.common import comparison, previous
 from minirlhf.common.comparison import FEW, Outcomes
 from minirlhf.common.console import UserError, say
 from minirlhf.common.flags import CHOSEN, REQUIRED, flag, parse
-from minirlhf.data.records import read_records
+from minirlhf.data.records import Record, read_records
 from minirlhf.data.split import digest
 from minirlhf.distributed import generator
 from minirlhf.logits import logprobs
 from minirlhf.model import Transformer
+from minirlhf.pretrained import labels, load_config
 from minirlhf.pretrained.loader import Loader
 from minirlhf.rewards import Reward
 from minirlhf.sampler import Sampling
@@ -52,11 +54,19 @@ class Config(AskSettings):
 
     @classmethod
     def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if len(names := given.get("model", [])) != 1 or not previous.read_config(names[0]):
+        names = given.get("model", [])
+        if not (runs := [name for name in names if previous.read_config(name)]):
             return given
+        if len(names) > 1:
+            raise UserError(
+                f"{runs[0]} is a run's folder, which must be given alone. To compare several runs, "
+                f"give their start and each one's model/, with --run {runs[0]} for the prompts"
+            )
         folder, stored = Path(names[0]).expanduser(), stored_flags(names[0])
         if not (results := [str(folder / n) for n in RESULTS if (folder / n).is_dir()]):
             raise UserError(f"{folder} has no model/ yet: let it finish, with --resume")
+        if labels(load_config(results[0], None)):
+            raise UserError(f"{folder} trained a reward model: test it with `minirlhf score`")
         taken = FROM_RUN + WITH_REWARD * ("reward" not in given)
         own = {name: stored[name] for name in taken if stored.get(name) is not None}
         return {"run": names[0]} | own | given | {"model": [stored["model"], *results]}
@@ -112,12 +122,21 @@ class Examiner:
         return dict(whole)
 
 
+def _prompts(cfg: Config, notes: Counter[str]) -> list[Record]:
+    """A file that has the columns of the run's own is read as that was."""
+    if cfg.run and not cfg.columns:
+        with suppress(UserError):
+            columns = stored_flags(cfg.run).get("columns", [])
+            return list(read_records(cfg.data, "prompt", columns, notes, cfg.chat))
+    notes.clear()
+    return list(read_records(cfg.data, "prompt", cfg.columns, notes, cfg.chat))
+
+
 def main(argv: Sequence[str]) -> None:
     words = ["--model"] * any(not word.startswith("-") for word in argv[:1]) + list(argv)
     cfg = parse(Config, words, __doc__, "minirlhf compare")
     notes: Counter[str] = Counter()
-    records = list(read_records(cfg.data, "prompt", cfg.columns, notes, cfg.chat))
-    records = records if cfg.data else held_out_prompts(str(cfg.run))
+    records = _prompts(cfg, notes) if cfg.data else held_out_prompts(str(cfg.run), cfg.columns)
     first, *others = prepare(cfg, records, notes)
     cfg.choose("n", math.ceil(RESPONSES / len(records)), f"for {len(records):,} prompts")
     prompts = [digest(record.prompt) for record in records for _ in range(cfg.n)]
@@ -140,3 +159,5 @@ def main(argv: Sequence[str]) -> None:
         print("\n".join(map(json.dumps, lines)))
     else:
         print(comparison.table(lines + baseline))
+        if not cfg.data and any(Path(name).name == "best" for name in cfg.model):
+            print("best/ was picked on these prompts, which flatters it.")

@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import redirect_stderr
 from dataclasses import fields
 from typing import Any
@@ -24,9 +25,10 @@ def stored_flags(folder: str) -> dict[str, Any]:
     return stored | {k: previous.located(stored[k], stored, folder) for k in PATHS if k in stored}
 
 
-def held_out_prompts(folder: str) -> list[Record]:
+def held_out_prompts(folder: str, columns: Sequence[str] = ()) -> list[Record]:
     if not (stored := stored_flags(folder)):
         raise UserError(f"{folder} is not a run's folder")
+    stored["columns"] = list(columns) or stored["columns"]
     for name in ("data", "eval_data"):
         if fingerprint("files", stored[name]) != stored["fingerprints"][name]:
             raise UserError(

@@ -95,6 +95,8 @@ def _verdict(line: Line, freedom: int, rounding: float) -> str:
         return math.copysign(clear, line[key])
 
     gain = shown(line, "gain", "+.3f")
+    if line["gain_error"] is None:
+        return f"gains {gain} on one response, which tells nothing."
     if not sign("gain"):
         return f"is not shown to differ from the start: its gain of {gain} is within noise."
     told = "is better than the start" if sign("gain") > 0 else "is worse than the start"
@@ -130,5 +132,5 @@ def table(lines: list[Line]) -> str:
 def about(line: Line) -> str:
     few = line["prompts"] < FEW and line["responses"] > line["prompts"]
     over = "of the sampling alone, so they say nothing of other prompts" if few else "over prompts"
-    counts = f"{line['responses']:,} responses to {line['prompts']:,} prompts"
-    return f"Each has {counts}. After +- comes one standard error, {over}."
+    counts = f"Responses from each: {line['responses']:,}. Distinct prompts: {line['prompts']:,}."
+    return f"{counts} After +- comes one standard error, {over}."

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from minirlhf.common import hub
-from minirlhf.common.console import UserError, progress
+from minirlhf.common.console import UserError, progress, say
 from minirlhf.kernels.shards import is_sharded, share_of, whole
 from minirlhf.model import ModelConfig, Transformer
 from minirlhf.pretrained import adapters, borrowing, lora
@@ -220,6 +220,8 @@ def save_model(
     pad_id = tokenizer.save(folder, own_pad=bool(config.outputs) and not isinstance(model, Bert))
     if config.outputs:
         source["architectures"] = [classifier]
+        if isinstance(config, BorrowedConfig) and not borrowing.transformers_has(str(classifier)):
+            say(f"transformers has no {classifier}, so only minirlhf can load this reward model.")
         if len(labels(config)) != config.outputs:
             source |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
             source.pop("problem_type", None)

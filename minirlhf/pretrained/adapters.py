@@ -14,6 +14,7 @@ from minirlhf.common import hub
 from minirlhf.common.console import UserError
 
 RECORD = "minirlhf.json"  # what our own adapters add to their base's config.json
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|shared|word_embeddings)\.weight$")
 # Options under which an adapter is more than W + s B A.
 UNMERGEABLE = "use_dora use_qalora lora_bias layer_replication target_parameters"
 UNMERGEABLE += " alora_invocation_tokens arrow_config use_bdlora"
@@ -62,7 +63,7 @@ class Adapter:
     def applied(
         self, key: str, parts: dict[str, Tensor], weight: Tensor, transposed: bool
     ) -> Tensor:
-        """The weight in fp32, with its change. GPT-2's blocks, but not its head, are `transposed`."""
+        """The weight in fp32, changed. GPT-2's blocks, but not its head, are `transposed`."""
         weight, module = weight.to(torch.float32, copy=True), key.removesuffix(".weight")
         try:
             if "a" in parts or "b" in parts:
@@ -103,6 +104,16 @@ def is_adapter(name: str | Path) -> bool:
     except UserError:
         return False
     return (folder / "adapter_config.json").exists() and not hub.has_weights(folder)
+
+
+def can_be_base(name: str | Path) -> bool:
+    """Whether peft could put our adapter on it: not if it is one, or has more than we trained."""
+    try:
+        return not is_adapter(name) and "text_config" not in hub.read_json(
+            hub.model_folder(name) / "config.json"
+        )
+    except UserError:  # it has gone, so only a merged model is of any use
+        return False
 
 
 def adapter_in(name: str | Path) -> Adapter | None:
@@ -156,7 +167,7 @@ def _overlay(name: str | Path, version: object) -> "tempfile.TemporaryDirectory[
     source = hub.read_json(base / "config.json") | hub.read_json(own / RECORD)
     for key, parts in adapter.changes().items():
         rows = len(parts.get("whole", ()))
-        if rows and re.search(r"(^|\.)(embed_tokens|wte|embed_in|shared)\.weight$", key):
+        if rows and EMBEDDING.search(key):
             source["vocab_size"] = rows
         if rows and re.fullmatch(r"(score|classifier(\.out_proj)?)\.weight", key):
             source["architectures"] = ["ForSequenceClassification"]

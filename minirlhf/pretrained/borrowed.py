@@ -6,6 +6,7 @@ sampler, LoRA, sharding and exports take this model as they take any other.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -24,14 +25,26 @@ from minirlhf.model import Linear, Transformer, embedding
 from minirlhf.pretrained.borrowing import BorrowedConfig
 
 FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layernorm", "final_layer_norm")
+_PASS: ContextVar[Any] = ContextVar("packed")
 
 
-def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **given: Any) -> Any:
+def _within(packed: Any, function: Any, /, *inputs: Any, **options: Any) -> Any:
+    """Call their code with our attention at hand, as not every family passes arguments on."""
+    token = _PASS.set(packed)
+    try:
+        return function(*inputs, **options)
+    finally:
+        _PASS.reset(token)
+
+
+def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **given: Any) -> Any:
     """Theirs are [1, heads, tokens, head_dim], and ours [tokens, heads, head_dim]."""
-    (model, attention), number = given["packed"], layer.layer_idx
+    (model, attention), number = _PASS.get(), layer.layer_idx
     c, scale = model.config, given.get("scaling") or q.shape[-1] ** -0.5
     if given.get("s_aux") is not None:
         raise NotImplementedError("attention sinks")
+    if attention_mask is not None:
+        raise NotImplementedError("masks of its own")
     if any(x.shape[1::2] != (c.kv_heads, c.head_dim) for x in (k, v)):
         raise NotImplementedError("keys and values of unlike sizes")
     if scale != c.head_dim**-0.5:  # which is the scale of ours
@@ -56,7 +69,11 @@ class Borrowed(Transformer):
         self.logit_cap = config.logit_cap
         paths = {module: path for path, module in theirs.named_modules()}
         stacks = (m for m in paths if isinstance(m, nn.ModuleList) and len(m) == config.layers)
-        layers, embed, head = next(stacks), theirs.get_input_embeddings(), theirs.lm_head
+        layers, embed, head = (
+            next(stacks),
+            theirs.get_input_embeddings(),
+            theirs.get_output_embeddings(),
+        )
         trunk = theirs.get_submodule(paths[layers].rpartition(".")[0])
         self.config = replace(config, tied=head.weight is embed.weight)
         self.shell = theirs, trunk  # in a tuple, so that their modules are not ours twice over
@@ -95,12 +112,13 @@ class Borrowed(Transformer):
         self, ids: Tensor, positions: Tensor, attention: Sequence[Any], read: Tensor | None = None
     ) -> Tensor:
         c, (_, trunk), x = self.config, self.shell, self.embed(ids) * self.embed_scale
+        within = partial(_within, (self, attention))
         for block in self.blocks if self.recompute and torch.is_grad_enabled() else []:
-            again = partial(checkpoint, type(block).forward, block, use_reentrant=False)
-            vars(block)["forward"] = again
-        given = {"position_ids": positions[None], "use_cache": False, "packed": (self, attention)}
+            once = partial(within, type(block).forward, block)
+            vars(block)["forward"] = partial(checkpoint, once, use_reentrant=False)
+        given = {"inputs_embeds": x[None], "position_ids": positions[None], "use_cache": False}
         with torch.autocast(ids.device.type, torch.bfloat16, self.dtype == torch.bfloat16, False):
-            x = trunk(inputs_embeds=x[None], **given).last_hidden_state[0].float()
+            x = within(trunk, **given).last_hidden_state[0].float()
         for block in self.blocks:
             vars(block).pop("forward", None)
         x = x if read is None else x.index_select(0, read)
@@ -121,8 +139,10 @@ class Borrowed(Transformer):
 
     def _own_pass(self, ids: Tensor) -> Tensor:
         """Their attention, embedding and head. For a model with a score head, the last states."""
-        (theirs, trunk), head = self.shell, self.shell[0].lm_head
-        embed = theirs.get_input_embeddings()
+        theirs, trunk = self.shell
+        embed, head = theirs.get_input_embeddings(), theirs.get_output_embeddings()
+        if any(self.config.windows):  # as the check has narrowed it
+            theirs.config.sliding_window = max(filter(None, self.config.windows))
         embed.weight = nn.Parameter(whole(self.embed.weight), False)
         if hasattr(embed, "scalar_embed_scale"):  # it was rounded to the type that was saved
             embed.embed_scale = embed.weight.new_tensor(embed.scalar_embed_scale)

@@ -19,13 +19,13 @@ from minirlhf.common.errors import import_extra
 from minirlhf.kernels.attention import soft_cap
 from minirlhf.kernels.chunks import logit_cap
 from minirlhf.model import ModelConfig, Transformer
+from minirlhf.pretrained.adapters import EMBEDDING
 from minirlhf.pretrained.architectures import Json
 from minirlhf.pretrained.bert import Bert, BertConfig
 from minirlhf.pretrained.families import family_of, labels
 from minirlhf.pretrained.weights import StoredWeights
 
 TOLERANCE = 1e-3  # of the logits' spread; rounding gives about 1e-6
-_TEXT_PART = re.compile(r"^(model\.)?language_model\.")  # of a model that also sees or hears
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,7 @@ def read_config(source: Json, why: str) -> ModelConfig:
             types = getattr(c, "type_vocab_size", 0)
             return ClassifierConfig(**sizes, context=context, token_types=types, pooler="")
 
-        window = getattr(c, "sliding_window", None) or None
+        window = (hasattr(type(c), "sliding_window") and c.sliding_window) or None
         kinds = getattr(c, "layer_types", None) or ["sliding_attention"] * c.num_hidden_layers
         if others := set(kinds) - {"full_attention", "sliding_attention"}:
             raise NotImplementedError(f"layers of the kind {min(others)}")
@@ -114,6 +114,12 @@ def read_config(source: Json, why: str) -> ModelConfig:
             logit_scale=(getattr(c, "logit_scale", None) or 1) / getattr(c, "logits_scaling", 1),
             logit_cap=getattr(c, "final_logit_softcapping", None) or 0.0,
         )
+
+
+def transformers_has(name: str) -> bool:
+    import transformers
+
+    return hasattr(transformers, name)
 
 
 def build(config: BorrowedConfig | ClassifierConfig, name: str | Path | None = None) -> Transformer:
@@ -141,11 +147,13 @@ def build(config: BorrowedConfig | ClassifierConfig, name: str | Path | None = N
 def _read(kind: Any, config: ModelConfig, name: str | Path) -> tuple[Any, Tensor | None]:
     """Their model, and a decoder's score head. The files are read as strictly as any others."""
     stored = StoredWeights(name, replace(family_of(config.source), prefix=""))
-    keys = {key: key for key in stored.places}
-    if text := {key: _TEXT_PART.sub(r"\1", key) for key in keys if _TEXT_PART.match(key)}:
+    settings, embeddings = _their_config(config.source), filter(EMBEDDING.search, stored.places)
+    if stored.is_part:
         say(f"Only the language model of {name} is used, and only that is exported.")
-        keys = text | {key: key for key in keys if key.startswith(("lm_head.", "score."))}
-    weights = {theirs: stored.take(key) for key, theirs in keys.items()}
+    if stored.adapter and not config.outputs and settings.tie_word_embeddings:
+        settings.tie_word_embeddings = stored.are_one(next(embeddings), "lm_head.weight")
+    changed = set(stored.changes)
+    weights = {key: stored.take(key) for key in list(stored.places)}
     is_decoder = isinstance(config, BorrowedConfig)
     score = weights.pop("score.weight", None) if is_decoder else None
     if is_decoder and config.outputs and score is None and labels(config):
@@ -153,12 +161,15 @@ def _read(kind: Any, config: ModelConfig, name: str | Path) -> tuple[Any, Tensor
     types = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
     options = {"dtype": types.pop() if len(types) == 1 else torch.float32, "state_dict": weights}
     theirs, report = kind.from_pretrained(
-        None, config=_their_config(config.source), output_loading_info=True, **options
+        None, config=settings, output_loading_info=True, **options
     )
     missing = [key for key in report["missing_keys"] if not (config.outputs and "lm_head" in key)]
     if missing:
         raise UserError(f"{name} lacks the weight {min(missing)}: is the checkpoint whole?")
-    if unknown := sorted({*report["unexpected_keys"], *stored.changes}):
+    unexpected = set(report["unexpected_keys"])
+    if changed and not is_decoder:  # a classifier's adapter has no use for its base's own head
+        unexpected &= changed
+    if unknown := sorted(unexpected | stored.changes.keys()):
         raise UserError(f"{name} has weights that config.json has no place for: {unknown[:3]}")
     return theirs, score
 
@@ -171,13 +182,14 @@ def check(model: Transformer) -> None:
         c.vocab_size, (5, min(6, c.context // 2)), generator=draws
     ).tolist()
     batch = pack([Row(a, [x, y]), Row(b, [z])], model.device)
-    attend, calls = batch.attention, []
+    attend, calls = batch.attention, list[None]()
 
     def counted(*inputs: Any, **options: Any) -> Tensor:
         calls.append(None)
         return attend(*inputs, **options)
 
-    vars(batch)["attention"] = counted
+    vars(batch)["attention"], windows = counted, c.windows
+    vars(c)["windows"] = tuple(window and 3 for window in windows)  # or short rows would miss them
     allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
     with _refusing(c.source):
         ours = model(batch, batch.states)
@@ -190,7 +202,7 @@ def check(model: Transformer) -> None:
         error = (ours - theirs).norm() / (theirs - theirs.mean(-1, keepdim=True)).norm()
         if error > TOLERANCE:
             raise NotImplementedError(f"results that differ from transformers' own, by {error:.1%}")
-    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cuda.matmul.allow_tf32, vars(c)["windows"] = allowed, windows
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import nn
 from minirlhf.common.console import say
 from minirlhf.common.settings import Settings, TrainSettings
 from minirlhf.critic import Critic, HeadCritic, ModelCritic
-from minirlhf.distributed import Workers, generator
+from minirlhf.distributed import Workers, gather, generator
 from minirlhf.kernels.cuda import free_bytes
 from minirlhf.kernels.shards import is_sharded
 from minirlhf.model import Transformer
@@ -138,7 +138,9 @@ class Loader:
     ) -> None:
         self.workers.decoding.forget()
         self._fitting.append(hardware.micro_batch_tokens(model.config, self.device))
-        self.workers.micro_batch_tokens = self.settings.micro_batch_tokens or min(self._fitting)
+        tokens = self.settings.micro_batch_tokens or min(self._fitting)
+        # A sharded reward model's rows are joined up to this size, and must be the same everywhere.
+        self.workers.micro_batch_tokens = min(gather(tokens)) if model.sharded else tokens
         # The matrices follow once their type is known: in fp32 they may not fit on the device.
         matrices = {id(linear.weight) for linear in model.linears().values()}
         for tensor in (*model.parameters(), *model.buffers()):

@@ -136,6 +136,10 @@ class ShardedWorkers(Workers):
             batches += [replace(self.packed(rows, [[shortest]])[0], spare=True)] * lacking
         return batches
 
+    def join(self, results: list[tuple[Batch, Tensor]], rows: Sequence[Row]) -> Tensor:
+        distributed.gather(None)  # before waiting for a GPU, as gloo notices a dead process
+        return super().join(results, rows)
+
     def sample(self, model: Transformer, *job: Any, **options: Any) -> list[Row]:
         """From a whole copy in each process, so that decoding sends nothing."""
         return super().sample(self._gathered(model) if model.sharded else model, *job, **options)
@@ -150,7 +154,9 @@ class ShardedWorkers(Workers):
             self.decoding.forget()
             matrices, blank = {id(layer.weight) for layer in model.linears().values()}, {}
             for x in tensors.values():
-                dtype = model.dtype if id(x) in matrices else x.dtype
+                dtype = (
+                    model.dtype if id(x) in matrices or (is_sharded(x) and x.ndim == 3) else x.dtype
+                )
                 empty = torch.empty(x.shape, dtype=dtype, device=self.device)
                 blank[id(x)] = nn.Parameter(empty, False) if isinstance(x, nn.Parameter) else empty
             self._whole = _copy(model, blank)

@@ -19,6 +19,7 @@ from minirlhf.pretrained.adapters import adapter_in
 from minirlhf.pretrained.families import Family, family_of
 
 SHARD_BYTES = 2 * 10**9
+_OTHER_SENSES = re.compile(r"^(model\.)?(vision|visual|audio|multi_modal|embed_(vision|audio))")
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")  # as we write them
 
 
@@ -73,11 +74,20 @@ class StoredWeights:
             self.changes[self._plain(key)] = key, parts
             if "whole" in parts:
                 self.places[self._plain(key)] = parts["whole"]
+        others = [key for key in (*self.places, *self.changes) if _OTHER_SENSES.search(key)]
+        self.is_part = bool(others)  # whether the language model is only a part of what is stored
+        for key in others:
+            self.places.pop(key, None)
+            self.changes.pop(key, None)
 
     def _plain(self, key: str) -> str:
-        """A bare model's names have no prefix, and the first BERTs' norms have other names."""
+        """A bare model's names have no prefix, and the first BERTs' norms have other names.
+
+        So has a language model that is part of one that also sees or hears.
+        """
         key = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-        return key.removeprefix(self.prefix)
+        key = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", key)
+        return key.replace("model.lm_head.", "lm_head.").removeprefix(self.prefix)
 
     def __contains__(self, key: str) -> bool:
         return self._plain(key) in self.places

@@ -22,6 +22,7 @@ from minirlhf.rewards.sample import Sample, Scorer, checked
 
 FUNCTION = re.compile(r"(.*\.py)(?::(.*))?")
 SERVER = ("http://", "https://")
+NO_SCHEME = re.compile(r"[\w.-]+:\d+/")
 
 
 class Reward:
@@ -107,7 +108,7 @@ def load_scorer(spec: str, loader: Loader, options: RewardSettings) -> Scorer:
         return InferenceScorer(spec, options.reward_timeout, options.reward_tokenizer)
     if spec.startswith(SERVER):
         return OpenRLHFScorer(spec, options.reward_timeout, options.reward_tokenizer)
-    if re.match(r"[\w.-]+:\d+/", spec):
+    if NO_SCHEME.match(spec):
         raise UserError(f"--reward {spec}: if that is a server, write http://{spec}")
     if spec.startswith("judge:"):
         return JudgeScorer(spec.removeprefix("judge:"), options.judge_question, loader)
@@ -118,7 +119,7 @@ def load_scorer(spec: str, loader: Loader, options: RewardSettings) -> Scorer:
 
 def model_in(spec: str) -> str | None:
     """The folder or hub name that a spec names, if it names one."""
-    if spec.startswith(SERVER) or FUNCTION.fullmatch(spec):
+    if spec.startswith(SERVER) or NO_SCHEME.match(spec) or FUNCTION.fullmatch(spec):
         return None
     return _parse_model_spec(spec.removeprefix("judge:"))[0]
 

@@ -113,18 +113,24 @@ def save(path: Path, state: dict[str, Any], writes: bool = True, **header: Any) 
     if shards:
         from minirlhf.run import shard_files  # slow to import
 
+        if writes:  # what a save that was killed has left
+            _remove_shards(path, but=load(path).get("shards") if path.exists() else None)
         folder = distributed.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
         try:
             shard_files.write(path.parent / folder, shards)
-        except UserError:
+        except Exception:
             shutil.rmtree(path.parent / folder, ignore_errors=True)
             raise
     if writes:
         with replacing(path) as new, new.open("wb") as file:
             torch.save({"format": FORMAT, **header, "shards": folder, "state": state}, file)
-        for old in path.parent.glob("shards-*"):
-            if old.name != folder:
-                _remove(old)
+        _remove_shards(path, but=folder)
+
+
+def _remove_shards(path: Path, but: str | None) -> None:
+    for old in path.parent.glob("shards-*"):
+        if old.name != but:
+            _remove(old)
 
 
 def load(path: Path) -> dict[str, Any]:

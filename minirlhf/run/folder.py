@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 
 from minirlhf.common import hub, previous
 from minirlhf.common.console import UserError
+from minirlhf.kernels.shards import whole
 from minirlhf.model import Transformer
 from minirlhf.pretrained import help_save, lora, save_model
-from minirlhf.pretrained.adapters import is_adapter
+from minirlhf.pretrained.adapters import can_be_base
 from minirlhf.run import checkpoint
 from minirlhf.tokenizer import Tokenizer
 
@@ -88,13 +89,15 @@ class Folder:
             self.append(name, [], sync=True)
         checkpoint.save(self.checkpoint, state, self.writes, **header)
 
-    def export(self, name: str, model: Transformer, tokenizer: Tokenizer, version: Any) -> None:
-        """An export of the same model and `version` as an earlier one gets links to its weights."""
+    def export(self, name: str, model: Transformer, tokenizer: Tokenizer, step: int) -> None:
+        """A model that has not changed since another export gets links to that one's weights."""
+        if not self.writes and not model.sharded:
+            return
         self._exports.pop(name, None)
-        what, path = (weakref.ref(model), version), self.path / name
+        sums = [whole(weight.detach().sum()).item() for weight in model.parameters()]
+        what, path = (weakref.ref(model), step, sums), self.path / name
         twin = next((other for other, was in self._exports.items() if was == what), None)
-        # peft reads an adapter against a plain model, and not against another adapter.
-        small = bool(lora.adapters(model)) and not is_adapter(model.origin)
+        small = bool(lora.adapters(model)) and can_be_base(model.origin)
         if small and name in SMALL:
             return self._export_adapter(path, model, tokenizer)
         self._exports[name] = what
@@ -102,7 +105,7 @@ class Folder:
             with checkpoint.replacing(path) as new:
                 save_model(model, tokenizer, new, self.path / twin if twin else None)
                 checkpoint.carry_over(path, new)
-        elif model.sharded and not twin:
+        elif not twin:
             help_save(model)
         if small and name == "model":
             self._export_adapter(self.path / "adapter", model, tokenizer)

@@ -4,6 +4,7 @@ Activations, the sampler's cache and PyTorch itself come on top. docs/memory.md 
 """
 
 import os
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,10 +35,12 @@ class Size:
 
     matrices: int = 0  # of its blocks
     vocabulary: int = 0  # the embedding and the head
+    experts: int = 0  # which only the sampler holds in the compute precision
     rest: int = 0  # what is never sharded
 
     def bytes(self, matrix: int, other: int, shards: int) -> float:
-        return (matrix * self.matrices + other * self.vocabulary) / shards + other * self.rest
+        large = matrix * self.matrices + other * (self.vocabulary + self.experts)
+        return large / shards + other * self.rest
 
 
 def sizes(name: str, rank: int = 0, layers: int = 0, scores: bool = False) -> tuple[Size, Size]:
@@ -49,6 +52,7 @@ def sizes(name: str, rank: int = 0, layers: int = 0, scores: bool = False) -> tu
             continue
         at_top = model.get_submodule(path.rpartition(".")[0]) in chosen
         kind = "rest" if path not in large else "matrices" if path.count(".") > 1 else "vocabulary"
+        kind = "experts" if kind == "matrices" and weight.ndim == 3 else kind
         vars(trained if at_top and not rank else frozen)[kind] += weight.numel()
         if at_top and kind == "matrices":
             trained.rest += rank * sum(weight.shape)
@@ -76,6 +80,7 @@ def needed(flags: dict[str, Any], compute: int, processes: int, shards: int) -> 
         total += trained.bytes(4, 4, shards)
     if "max_new_tokens" in flags and shards > 1:  # the sampler's copy
         total += trained.bytes(compute, 4, 1) + frozen.bytes(compute, 4, 1)
+        total -= (4 - compute) * (trained.experts + frozen.experts)
     return total
 
 
@@ -120,7 +125,7 @@ def plan(cfg: TrainSettings, device: torch.device, folder: Path) -> int:
         if cfg.shard_model:
             say("--shard-model has no effect on one process: start several with torchrun.")
         return 0
-    if shards > local[0] and not all(distributed.gather((folder / ".lock").exists())):
+    if shards > local[0] and not _all_see(folder):
         raise UserError(
             f"each machine will write its own shards of a checkpoint, so all must see "
             f"--out {folder}: put it on a shared disk",
@@ -129,6 +134,18 @@ def plan(cfg: TrainSettings, device: torch.device, folder: Path) -> int:
     copies = f", in each of {processes // shards} machines" * (shards < processes)
     say(f"Sharding over {shards} processes{copies}. Each needs {need / 1e9:.3g} GB for weights.")
     return shards
+
+
+def _all_see(folder: Path) -> bool:
+    """The very same folder, and not a copy of it."""
+    token = folder / distributed.gather(f".{uuid.uuid4().hex}")[0]
+    if first := distributed.rank() == 0:
+        token.touch()
+    distributed.gather(None)
+    seen = all(distributed.gather(token.exists()))
+    if first:
+        token.unlink()
+    return seen
 
 
 def _memory(device: torch.device) -> float:

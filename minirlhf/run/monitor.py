@@ -34,6 +34,7 @@ from minirlhf.tokenizer.messages import plain_text
 Respond = Callable[[Transformer, Sequence[Query], torch.Generator, int], Rollout]
 SHOWN = 6  # responses of each evaluation that are logged
 FEW_TOKENS = 4096  # so few are not worth saving
+OVERSHOOT = 1.2  # times the KL target, where the controller's correction is at its most
 EVIDENCE = 64, 512  # prompts on which a suspect is tried, and tried again for a rare answer
 
 
@@ -197,7 +198,14 @@ class Monitor:
             figures = self._record(name, rollout)
             if name != "start" and "policy" in names:
                 self.run.log(figures, "eval_" if name == "policy" else f"eval_{name}_")
-            # One that is half way to collapsing is not worth keeping.
+            # One that has overshot the KL target got its reward at a price that was not on offer.
+            target = self.cfg.guard and name != "start" and getattr(self.cfg, "kl_target", 0)
+            if (
+                target
+                and figures.get("kl", 0) - 2 * figures.get("kl_error", 0) > OVERSHOOT * target
+            ):
+                continue
+            # Nor is one that is half way to collapsing worth keeping.
             suspect = self.cfg.guard and name != "start" and self._signs(rollout, part=0.5)
             if figures["reward"] > self.best_reward and not (suspect and self._judge(name, 0.5)):
                 fit.append(name)

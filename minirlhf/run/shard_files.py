@@ -1,5 +1,6 @@
 """The part of a checkpoint that no process holds whole, through torch.distributed.checkpoint."""
 
+import errno
 import pickle
 import warnings
 from pathlib import Path
@@ -44,6 +45,12 @@ class _Writer(FileSystemWriter):
     def storage_meta(self) -> None:
         """It would note this machine's path in the index."""
 
+    def write_data(self, *job: Any, **options: Any) -> Any:
+        try:
+            return super().write_data(*job, **options)
+        except RuntimeError as error:  # whose cause would be lost on its way to the other processes
+            raise OSError(errno.EIO, cause) if (cause := system_error(error)) else error from None
+
 
 def write(folder: Path, tensors: dict[str, Any]) -> None:
     """Every process must call it. Those of the first replica write, each its own shares."""
@@ -64,7 +71,7 @@ def write(folder: Path, tensors: dict[str, Any]) -> None:
 
 
 def _cause(error: CheckpointException) -> str | None:
-    causes = (system_error(failure) for failure, _ in error.failures.values())
+    causes = (getattr(failure, "strerror", None) for failure, _ in error.failures.values())
     return next(filter(None, causes), None)
 
 

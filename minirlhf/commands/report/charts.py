@@ -73,7 +73,8 @@ def _draw(chart: Chart, runs: dict[int, RunLog]) -> bytes:
                 axes.plot(*marks, "o", c=colour(number), mfc=face, ms=6, zorder=3)
                 errors = run.curve(f"{prefix}{chart.y}_error", x)
                 if len(errors) == len(held_out) <= POINTS:
-                    axes.errorbar(*marks, np.abs(errors)[:, 1], fmt="none", c=colour(number), lw=1)
+                    bars = np.abs(errors)[:, 1]
+                    axes.errorbar(marks[0], marks[1], bars, fmt="none", c=colour(number), lw=1)
         if chart.y == "kl" and run.settings.get("kl_target"):
             axes.axhline(run.settings["kl_target"], c=colour(number), ls="--", lw=1)
     if chart.x == "step":
