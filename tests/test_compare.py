@@ -15,6 +15,7 @@ from minirlhf.commands.held_out import held_out_prompts
 from minirlhf.common import comparison
 from minirlhf.common.stats import margin_95
 from minirlhf.exact import PROMPTS, ExactTask
+from minirlhf.pretrained import hardware
 
 FIELDS = "model reward reward_error win_rate win_rate_error kl length eos_rate".split()
 
@@ -60,6 +61,15 @@ def test_a_model_against_itself_ties_everywhere(job, capsys):
     _, same = tool(capsys, "compare", **job | {"model": job["model"][:1] * 2})
     assert [same[k] for k in ("gain", "gain_error", "win_rate", "kl")] == [0, 0, 0.5, 0]
     assert "within noise" in same["verdict"]
+
+
+def test_auto_gives_a_trained_model_its_starts_precision(job, capsys, monkeypatch):
+    """A model on the edge of suiting bf16 may be judged otherwise once it is trained."""
+    verdicts = iter(["bf16", "fp32"])
+    monkeypatch.setattr(hardware, "choose_precision", lambda model: next(verdicts))
+    job |= {"n": 16, "best_of": 0}
+    auto, bf16 = (tool(capsys, "compare", **job, precision=p) for p in ("auto", "bf16"))
+    assert auto == bf16
 
 
 def planted(seed, quality, longer, by_length, prompts=40, n=4):

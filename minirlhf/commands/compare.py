@@ -93,7 +93,12 @@ class Examiner:
         return self._outcomes(self.first, self.start, n, key, has_kl=False)
 
     def of(self, job: Job) -> Outcomes:
-        model = self.loader.load_frozen(job.name, role=f"model {job.name}")
+        role = f"model {job.name}"
+        if load_config(job.name) == load_config(self.first.name):
+            # It must round as its start does, or the difference would count as KL and as gain.
+            model = self.loader.load_reference(job.name, self.start, role)
+        else:
+            model = self.loader.load_frozen(job.name, role=role)
         ours, theirs = (j.tokenizer.files.tokenizer.get_vocab() for j in (job, self.first))
         # KL needs the start's probability of the very same tokens.
         has_kl = ours == theirs and model.causal == self.start.causal

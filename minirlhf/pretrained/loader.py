@@ -61,13 +61,15 @@ class Loader:
         self._move(model, role)
         return model.frozen(share=True)
 
-    def load_reference(self, name: str | None, policy: Transformer) -> Transformer:
+    def load_reference(
+        self, name: str | None, policy: Transformer, role: str = "reference"
+    ) -> Transformer:
         """A frozen model that rounds where the policy does. With no name, it is a copy of that."""
         if name is None:
             return policy.frozen()
         model = self.read(name)
         precision = "bf16" if policy.dtype == torch.bfloat16 else "tf32" if self._tf32 else "fp32"
-        self._move(model, "reference", precision=precision)
+        self._move(model, role, precision=precision)
         return model.frozen(share=True)
 
     def load_critic(
