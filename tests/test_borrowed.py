@@ -220,6 +220,13 @@ def test_a_repositorys_own_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_no_layer_is_replaced_by_a_kernel_from_the_hub(tmp_path, monkeypatch):
+    folder, asked = stored("olmo2", tmp_path), []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *x, **y: asked.append(x))
+    load_model(folder)
+    assert not asked
+
+
 def test_with_no_extra_the_message_has_its_command(pairs, tmp_path, monkeypatch, capsys):
     base = stored("llama", tmp_path / "base")
     monkeypatch.setitem(sys.modules, "transformers", None)

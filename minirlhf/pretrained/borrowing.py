@@ -160,6 +160,7 @@ def _read(kind: Any, config: ModelConfig, name: str | Path) -> tuple[Any, Tensor
         raise UserError(f"{name} lacks the weight score.weight: is the checkpoint whole?")
     types = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
     options = {"dtype": types.pop() if len(types) == 1 else torch.float32, "state_dict": weights}
+    options["use_kernels"] = False  # or it replaces layers with code that it fetches from the hub
     theirs, report = kind.from_pretrained(
         None, config=settings, output_loading_info=True, **options
     )
