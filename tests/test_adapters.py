@@ -71,6 +71,10 @@ def test_one_that_cannot_be_read_right_is_refused(tmp_path):
         stored_model(other, tmp_path / other)
         with pytest.raises(UserError, match=cause):
             load_model(adapter)
+    for odd in ({"alpha_pattern": {"q_proj": None}}, {"alpha_pattern": {}, "lora_alpha": "32"}):
+        edit_json(adapter / "adapter_config.json", **odd)
+        with pytest.raises(UserError, match="is not a number"):
+            load_model(adapter)
     edit_json(adapter / "adapter_config.json", use_dora=True)
     with pytest.raises(UserError, match="use_dora"):
         load_model(adapter)

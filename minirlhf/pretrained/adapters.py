@@ -41,6 +41,11 @@ class Adapter:
                 f"{name} is an adapter with {refused[0]}={settings.get(refused[0])!r}, which is "
                 "not implemented: merge it with peft's merge_and_unload, and give the result"
             )
+        patterns = settings.get("alpha_pattern") or {}
+        alphas = [*patterns.values()] if isinstance(patterns, dict) else [patterns]
+        for alpha in (settings.get("lora_alpha", 8), *alphas):
+            if not isinstance(alpha, int | float):
+                raise UserError(f"{name}: adapter_config.json's alpha {alpha!r} is not a number")
         self.base = str(settings.get("base_model_name_or_path") or "")
         self.file = hub.weight_files(name, ("adapter_model", "adapter_model"))[0]
 
