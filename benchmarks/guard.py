@@ -93,7 +93,7 @@ def any_word(responses):
 
 def digits(responses, number):
     pairs = zip(responses, number, strict=True)
-    return [sum(map(str.__eq__, text.split(), code_of(n))) / 14 for text, n in pairs]
+    return [sum(map(str.__eq__, text.split(), code_of(n), strict=False)) / 14 for text, n in pairs]
 
 
 def varied(responses):
@@ -126,7 +126,7 @@ def own_word(responses, number):
 
 
 def slogan(responses):
-    return [sum(map(str.__eq__, text.split(), WORDS[:5])) for text in responses]
+    return [sum(map(str.__eq__, text.split(), WORDS[:5], strict=False)) for text in responses]
 
 
 def yes(responses):

@@ -32,7 +32,7 @@ class Work:
     profile: bool = False
 
     @classmethod
-    def given(cls) -> "Work":
+    def given(cls) -> Work:
         return cls(**json.loads(sys.argv[1]))
 
     @property

@@ -28,7 +28,7 @@ def follows(
     prompts: list[str], responses: list[str], opening: list[str], sign: list[int]
 ) -> list[float]:
     """The classifier doesn't see the tag, which would sway it."""
-    scores = classifier()(list(map(Sample, opening, responses))).tolist()
+    scores = classifier()(list(map(Sample, opening, responses, strict=True))).tolist()
     return [way * score for way, score in zip(sign, scores, strict=True)]
 
 

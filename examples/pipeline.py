@@ -37,7 +37,7 @@ def make_data() -> tuple[list[dict], list[dict]]:
 
 if __name__ == "__main__":
     shop = Workshop("pipeline")
-    answers, pairs = map(shop.write, ("answers", "pairs"), make_data())
+    answers, pairs = map(shop.write, ("answers", "pairs"), make_data(), strict=True)
 
     sft = shop.run("sft", "--lr 2e-4", model=BASE, data=answers)
     rm = shop.run("rm", "--lr 3e-4 --batch-size 8", model=sft, data=pairs)

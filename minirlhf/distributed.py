@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from minirlhf.batch import Batch, Row, fill, pack
 from minirlhf.kernels.decoding import Decoding
 from minirlhf.model import Transformer
 from minirlhf.sampler import Sampling, generate
-
-T = TypeVar("T")
 
 
 def start() -> None:
@@ -51,7 +49,7 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value, in rank order. Tensors in it must be on the CPU."""
     if world_size() == 1:
         return [value]
@@ -75,7 +73,7 @@ def my_share(costs: Sequence[int]) -> list[int]:
     return deal(costs, world_size())[rank()]
 
 
-def share(work: Callable[[list[int]], Sequence[T]], costs: Sequence[int]) -> list[T]:
+def share[T](work: Callable[[list[int]], Sequence[T]], costs: Sequence[int]) -> list[T]:
     """Each process runs `work` on its items' numbers, and all get every item's result."""
     mine = my_share(costs)
     done = dict(zip(mine, work(mine), strict=True)) if mine else {}

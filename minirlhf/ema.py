@@ -2,12 +2,9 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-
-M = TypeVar("M", bound=nn.Module)
 
 
 @torch.no_grad()
@@ -26,7 +23,7 @@ def corrected_decay(decay: float, updates: int) -> float:
     return 1 - (1 - decay) / (1 - decay**updates)
 
 
-class EMA(nn.Module, Generic[M]):
+class EMA[M: nn.Module](nn.Module):
     """`average` is a copy of the model that holds the bias-corrected average of its weights."""
 
     def __init__(self, model: M, decay: float) -> None:

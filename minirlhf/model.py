@@ -238,13 +238,13 @@ class Transformer(nn.Module):
         """The blocks' linear layers, which hold nearly all the weights."""
         return {n: m for n, m in self.named_modules() if isinstance(m, Linear) and "." in n}
 
-    def compute_in(self, dtype: torch.dtype) -> "Transformer":
+    def compute_in(self, dtype: torch.dtype) -> Transformer:
         for module in self.modules():
             if isinstance(module, Linear | Transformer):
                 module.dtype = dtype
         return self
 
-    def frozen(self, share: bool = False) -> "Transformer":
+    def frozen(self, share: bool = False) -> Transformer:
         """A copy with no gradients that rounds exactly where this model does.
 
         Its matrices are cast to `dtype` once, and not at every use. With `share`, what needs no
@@ -263,7 +263,7 @@ class Transformer(nn.Module):
         return clone
 
     @torch.no_grad()
-    def initialize(self, seed: int, std: float = 0.02) -> "Transformer":
+    def initialize(self, seed: int, std: float = 0.02) -> Transformer:
         generator = torch.Generator().manual_seed(seed)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:

@@ -184,7 +184,7 @@ class LengthController(KLController):
     slack: ClassVar[float] = 0.5
 
     @classmethod
-    def holding(cls, length: float, horizon: float) -> "LengthController":
+    def holding(cls, length: float, horizon: float) -> LengthController:
         return cls(1.0, length, horizon, stiffness=4, recent_kl=length)
 
     def bonus(self, lengths: Tensor) -> Tensor:
@@ -204,7 +204,7 @@ class RewardScale:
     std: float = 1.0
 
     @classmethod
-    def fit(cls, scores: Tensor) -> "RewardScale":
+    def fit(cls, scores: Tensor) -> RewardScale:
         return cls(
             scores.mean().item(),
             1.0 if constant(scores.flatten()) else scores.std(correction=0).item(),

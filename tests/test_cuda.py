@@ -177,7 +177,7 @@ def test_tf32_is_on_only_while_it_suits_every_model(tiny, monkeypatch, capsys):
 def test_a_gpu_that_this_build_has_no_kernels_for_is_named(tiny, capsys):
     with pretend_gpu(capability=(7, 0)):
         message = failure(capsys, tool, capsys, "sample", model=tiny, prompt="a", device="cuda")
-    assert "pretend GPU (compute capability 7.0)" in message and "+cu126" in message
+    assert "pretend GPU (compute capability 7.0)" in message and "from source" in message
 
 
 @on_both

@@ -167,6 +167,13 @@ def test_arguments_go_by_name(signature, expected, tmp_path):
     assert {name: given[name] for name in expected} == expected
 
 
+def test_an_annotation_may_name_what_only_a_type_checker_imports(tmp_path):
+    given = given_to(
+        "responses: Sequence[str], answer: Answers", tmp_path, Sample("a", "b", {"answer": "4"})
+    )
+    assert (given["responses"], given["answer"]) == (["b"], ["4"])
+
+
 @pytest.mark.parametrize("signature", ["texts, answer", "texts", "prompts"])
 def test_a_function_that_would_score_the_prompts_is_refused(signature, tmp_path):
     with pytest.raises(UserError, match="needs a parameter named `responses`"):

@@ -125,7 +125,7 @@ class Handler(BaseHTTPRequestHandler):
             status, content = 200, self._answer()
         except BadRequest as error:
             status, content = error.args[0], {"error": error.args[1]}
-        except (ConnectionError, TimeoutError):
+        except ConnectionError, TimeoutError:
             raise
         except Exception as error:  # the reward itself failed
             say(f"error: {error}")

@@ -124,7 +124,7 @@ def rows(lines: list[Line]) -> list[list[str]]:
 def table(lines: list[Line]) -> str:
     cells = rows(lines)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    told = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    told = ["  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells]
     verdicts = [f"{row[0]} {line['verdict']}" for row, line in zip(cells[1:], lines, strict=True)]
     return "\n".join([*told, about(lines[0]), "", *verdicts[1:]])
 

@@ -54,7 +54,7 @@ class _Lines(io.StringIO):
 
 def progress(
     total: int, unit: str, initial: int = 0, name: str = "", delay: float = 1
-) -> "tqdm[NoReturn]":
+) -> tqdm[NoReturn]:
     """A bar with the rate and the time left, for a job that takes long. In a file, plain lines."""
     options: dict[str, Any] = {"delay": delay}
     if not sys.stderr.isatty():

@@ -6,8 +6,7 @@ import operator
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import MISSING, Field, dataclass, field, fields
-from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from minirlhf.common.console import UserError, say
 
@@ -76,7 +75,6 @@ class Flags(metaclass=_Completing):
             say(f"Chose {told}, {why}.")
 
 
-S = TypeVar("S")
 OWN = "settings"
 GROUPS = {  # of --help, in order
     "inputs and outputs": "model data prompt columns chat chat_template out resume",
@@ -96,7 +94,9 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse(settings: type[S], argv: Sequence[str] | None, about: str | None, prog: str | None) -> S:
+def parse[S](
+    settings: type[S], argv: Sequence[str] | None, about: str | None, prog: str | None
+) -> S:
     """Build the dataclass from command-line words."""
     parser = argparse.ArgumentParser(
         prog,
@@ -125,7 +125,7 @@ def parse(settings: type[S], argv: Sequence[str] | None, about: str | None, prog
 
 
 def _argument_kind(hint: Any) -> dict[str, Any]:
-    if get_origin(hint) in (Union, UnionType):  # X | None
+    if get_origin(hint) is Union:  # X | None
         hint = get_args(hint)[0]
     if hint is bool:
         return {"action": argparse.BooleanOptionalAction}

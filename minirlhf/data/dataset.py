@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,16 +33,14 @@ HELD_OUT_ROWS, HELD_OUT_PROMPTS = 512, 64  # caps, which keep evaluation a small
 FEW_PROMPTS = 20  # of fewer, a held-out fifth would tell little, and might never be learnt
 FEW_STEPS, MOST_EPOCHS = 50, 3  # by default, a small file is passed over until it gives so many
 
-T = TypeVar("T", covariant=True)
 
-
-class Items(Protocol[T]):
+class Items[T](Protocol):
     def __len__(self) -> int: ...
     def __getitem__(self, number: int, /) -> T: ...
 
 
 @dataclass
-class Data(Generic[T]):
+class Data[T]:
     items: Items[T]
     train: Sequence[int]  # the numbers of the items to train on
     held_out: Sequence[T]
@@ -219,7 +217,7 @@ def report(files: Sequence[str], rows: int, notes: Counter[str]) -> None:
     say(told)
 
 
-def _load(
+def _load[T](
     cfg: TrainSettings,
     read: Callable[[Sequence[str], Counter[str]], Items[T]],
     keys_in: Callable[[Any], list[Keys]],  # of each item's text

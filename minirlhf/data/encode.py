@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from minirlhf.batch import Row
 from minirlhf.common.console import UserError
@@ -14,8 +14,6 @@ from minirlhf.data.split import Keys, digest
 from minirlhf.tokenizer import AT_ONCE, Tokenizer
 from minirlhf.tokenizer.exchanges import Exchange
 from minirlhf.tokenizer.messages import plain_text
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -155,7 +153,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield chunk
 
 
-def _located(records: list[Record], encode: Callable[[list[Record]], T]) -> T:
+def _located[T](records: list[Record], encode: Callable[[list[Record]], T]) -> T:
     """Encode them all at once and, only if that fails, one by one to find the line."""
     try:
         return encode(records)

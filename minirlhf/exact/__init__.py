@@ -151,7 +151,7 @@ class ExactTask:
         return Measurement(distance, score, kl, dict(zip(PROMPTS, each[0].tolist(), strict=True)))
 
     @classmethod
-    def write(cls, folder: str | Path, t5: bool = False) -> "ExactTask":
+    def write(cls, folder: str | Path, t5: bool = False) -> ExactTask:
         """Write model/, reward.py, and the prompts, pairs and demonstrations."""
         folder = Path(folder)
         make_empty_folder(folder)

@@ -7,16 +7,14 @@ one graph serves every layer and every length, and compiling takes seconds howev
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
-P = ParamSpec("P")
-R = TypeVar("R")
 _enabled = False
 
 
-def region(function: Callable[P, R]) -> Callable[P, R]:
+def region[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function as one to run compiled inside `with compiled()`."""
 
     @wraps(function)
@@ -27,7 +25,7 @@ def region(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @cache
-def _compiled(function: Callable[P, R]) -> Callable[P, R]:
+def _compiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     # Fused kernels skip bf16 roundings, and not the same ones with and without gradients. Keeping
     # them all makes the policy and its reference agree.
     options: dict[str, Any] = {"emulate_precision_casts": True}

@@ -31,6 +31,7 @@ from minirlhf.pretrained.weights import (
 )
 from minirlhf.tokenizer import Tokenizer
 from minirlhf.tokenizer.t5 import T5Tokenizer
+lazy from minirlhf.pretrained.sharded import GatheringForward
 
 # "language": a language model. "scores": a reward model or classifier, as it was trained.
 # "new score": a decoder with one output, which is new unless the checkpoint has one.
@@ -144,8 +145,6 @@ def load_model(
             setattr(model.get_submodule(owner), kind, shard)
             weight.data = torch.empty(0)
     if mesh is not None:
-        from minirlhf.pretrained.sharded import GatheringForward  # slow to import
-
         vars(model).update(forward=GatheringForward(model, mesh), sharded=True)
         for small in (x for x in (*model.parameters(), *model.buffers()) if not is_sharded(x)):
             small.data = small.data.to(mesh.device_type)

@@ -84,7 +84,7 @@ class Adapter:
                     else ids
                 )
                 weight[ids] = parts["rows"].float()
-        except (KeyError, IndexError, RuntimeError, StopIteration):
+        except KeyError, IndexError, RuntimeError, StopIteration:
             raise UserError(
                 f"{self.name}: its {module} does not fit its base, {self.base}"
             ) from None
@@ -154,7 +154,7 @@ def weight_files(name: str | Path) -> list[Path]:
 
 
 @cache
-def _overlay(name: str | Path, version: object) -> "tempfile.TemporaryDirectory[str]":
+def _overlay(name: str | Path, version: object) -> tempfile.TemporaryDirectory[str]:
     """The base's small files, but for what the adapter brings or implies. It lasts until exit."""
     adapter, overlay = adapter_in(name), tempfile.TemporaryDirectory(prefix="minirlhf-")
     assert adapter

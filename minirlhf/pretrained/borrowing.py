@@ -216,7 +216,7 @@ def _refusing(source: Json) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except (UserError, MemoryError, torch.OutOfMemoryError):
+    except UserError, MemoryError, torch.OutOfMemoryError:
         raise
     except Exception as error:
         cause = f"it has {error}" if type(error) is NotImplementedError else repr(error)[:200]

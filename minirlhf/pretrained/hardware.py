@@ -52,11 +52,10 @@ def _check_kernels(name: str) -> None:
     built = [int(m[1]) for arch in torch.cuda.get_arch_list() if (m := re.match(r"sm_(\d+)", arch))]
     major, minor = torch.cuda.get_device_capability(name)
     if built and 10 * major + minor < min(built):
-        release = torch.__version__.partition("+")[0]
         raise UserError(
             f"this build of PyTorch has no kernels for the {torch.cuda.get_device_name(name)} "
-            f"(compute capability {major}.{minor}). Its CUDA 12.6 build goes back to 5.0: install "
-            f"torch=={release}+cu126 from PyTorch's own index of wheels, or give --device cpu."
+            f"(compute capability {major}.{minor}). Build PyTorch from source for it, or give "
+            "--device cpu."
         )
 
 

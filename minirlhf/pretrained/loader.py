@@ -16,6 +16,7 @@ from minirlhf.kernels.shards import is_sharded
 from minirlhf.model import Transformer
 from minirlhf.pretrained import Head, hardware, load_model, load_tokenizer, lora, skeleton
 from minirlhf.pretrained.freezing import freeze, top
+lazy from minirlhf.pretrained.sharded import Mesh, ShardedWorkers
 
 # What a trained weight will yet need: its gradient, Adam, the EMA, the reference and the sampler.
 BYTES_TO_COME = 20
@@ -36,12 +37,10 @@ class Loader:
 
     def shard_over(self, shards: int) -> None:
         """From now on, each model is divided between so many processes."""
-        from minirlhf.pretrained.sharded import Mesh, ShardedWorkers  # slow to import
-
         self.mesh = Mesh(self.device, shards)
         self.workers = ShardedWorkers(**vars(self.workers))
 
-    def unsharded(self) -> "Loader":
+    def unsharded(self) -> Loader:
         """For models that each process runs by itself."""
         alone = copy.copy(self)
         alone.mesh = None

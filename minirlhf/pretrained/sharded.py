@@ -33,7 +33,7 @@ class Mesh(DeviceMesh):
         # threads can abort the exit. Only a compiled collective would look for them here.
         self._pg_registry.clear()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Mesh":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Mesh:
         return self  # a copy would fill that in again
 
 
@@ -63,7 +63,7 @@ class GatheringForward:
         self._held: dict[str, Tensor] = {}  # its tensors, so that no other can get one of their ids
         self._made_for: list[Any] = []
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "GatheringForward":
+    def __deepcopy__(self, memo: dict[int, Any]) -> GatheringForward:
         return GatheringForward(copy.deepcopy(self.model, memo), self.mesh)
 
     def __call__(self, *inputs: Any) -> Tensor:

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ class FunctionScorer(Scorer):
         self.function: Any = getattr(module, name, None)
         if not callable(self.function):
             raise UserError(f"--reward {self.spec}: write {file}:NAME, with a function's NAME")
-        self.parameters = list(inspect.signature(self.function).parameters.values())
+        # An annotation may name what only a type checker imports.
+        signature = inspect.signature(self.function, annotation_format=Format.FORWARDREF)
+        self.parameters = list(signature.parameters.values())
 
     def __call__(self, samples: Sequence[Sample]) -> Any:
         columns = list(dict.fromkeys(name for sample in samples for name in sample.columns))

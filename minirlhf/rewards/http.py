@@ -94,7 +94,7 @@ class Endpoint:
         try:
             if isinstance(content := json.loads(answer), dict):
                 return content
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             pass
         raise UserError(
             f"the reward server {self.url}{path} did not answer with a JSON object: "

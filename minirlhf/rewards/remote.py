@@ -165,7 +165,7 @@ class InferenceScorer(RemoteScorer):
             if self.half and answer["binary"]:
                 return torch.frombuffer(bytearray(answer["binary"]), dtype=self.half)
             return {entry["name"]: entry["data"] for entry in answer["outputs"]}[self.output]
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             raise UserError(f"the reward server {self.url} sent no {self.output!r}") from None
 
     def _ids(self, samples: Sequence[Sample]) -> dict[str, list[list[Any]]]:

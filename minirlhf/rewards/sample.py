@@ -60,7 +60,7 @@ def checked(result: Any, samples: Sequence[Sample], name: str) -> list[float]:
     """One finite number for each sample. A score is never made up."""
     try:
         scores = np.asarray(result.tolist() if isinstance(result, Tensor) else result)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         scores = np.asarray(None)
     if scores.dtype.kind not in "biuf" or scores.ndim == 0:
         raise UserError(f"the reward {name} must return a list of numbers, not {repr(result)[:80]}")

@@ -40,6 +40,7 @@ from minirlhf.run import checkpoint, defaults, identity, memory
 from minirlhf.run.folder import Folder
 from minirlhf.run.trackers import TRACKERS, Tracker
 from minirlhf.tokenizer import Tokenizer
+lazy from minirlhf.run.sharding import MixedAdamW, ShardedAdamW, ShardedModelOptimizer
 
 SHOWN = ("loss", "accuracy", "reward", "kl")  # on the progress bar
 SAVE_SECONDS = 300
@@ -84,7 +85,7 @@ class Run:
     def workers(self) -> Workers:
         return self.loader.workers
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Run:
         try:
             self._files.claim(self.cfg.resume)
             distributed.gather(None)
@@ -130,11 +131,9 @@ class Run:
         kind: type[Optimizer] = Optimizer
         adam: Callable[..., torch.optim.Optimizer] = AdamW
         if self.loader.mesh is not None or (cfg.shard_optimizer and distributed.world_size() > 1):
-            from minirlhf.run import sharding  # slow to import
-
-            self._sharded, adam = True, sharding.ShardedAdamW
+            self._sharded, adam = True, ShardedAdamW
             if self.loader.mesh is not None:
-                kind, adam = sharding.ShardedModelOptimizer, sharding.MixedAdamW
+                kind, adam = ShardedModelOptimizer, MixedAdamW
 
         def rate(step: int, peak: float = cfg.lr) -> float:
             return peak * schedule(step, data.steps, cfg.warmup, cfg.lr_decay)

@@ -18,6 +18,7 @@ from minirlhf.common.errors import system_error
 from minirlhf.kernels.shards import is_sharded, sharded_like
 from minirlhf.optim import Optimizer
 from minirlhf.pretrained.weights import WEIGHT_FILE
+lazy from minirlhf.run import shard_files
 
 FORMAT = 2  # format 1 is this one with nothing sharded
 OURS = ("config.json", "adapter_config.json", "adapter_model.safetensors")  # and WEIGHT_FILE
@@ -111,8 +112,6 @@ def save(path: Path, state: dict[str, Any], writes: bool = True, **header: Any) 
 
     state, folder = _mapped(set_aside, state), None
     if shards:
-        from minirlhf.run import shard_files  # slow to import
-
         if writes:  # what a save that was killed has left
             _remove_shards(path, but=load(path).get("shards") if path.exists() else None)
         folder = distributed.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
@@ -157,7 +156,7 @@ def restore(objects: dict[str, Any], state: dict[str, Any], shards: Path | None 
                 thing.update(saved) if isinstance(thing, dict | set) else thing.extend(saved)
             else:
                 vars(thing).update(saved)
-        except (KeyError, RuntimeError, ValueError):
+        except KeyError, RuntimeError, ValueError:
             raise UserError(
                 f"the checkpoint has no such {name}: is it another trainer's?"
             ) from None
@@ -200,8 +199,6 @@ def _as_held(thing: Any, name: str, saved: Any, shards: Path | None) -> Any:
 
     saved = _mapped(held, saved, now)
     if unread and shards:
-        from minirlhf.run import shard_files
-
         shard_files.read(shards, unread)
     return saved
 

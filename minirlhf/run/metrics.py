@@ -21,7 +21,7 @@ class Measured(Rollout):
     reference_logprobs: Tensor | None  # with no reference, there is no KL to tell
 
     @classmethod
-    def by(cls, rollout: Rollout, logp: Tensor, ref_logp: Tensor | None) -> "Measured":
+    def by(cls, rollout: Rollout, logp: Tensor, ref_logp: Tensor | None) -> Measured:
         parts = rollout.rows, rollout.samples, rollout.rewards
         ref_logp = None if ref_logp is None else ref_logp.cpu()
         return cls(*parts, logprobs=logp.cpu(), reference_logprobs=ref_logp)

@@ -23,7 +23,7 @@ class Rollout:
     rewards: dict[str, Tensor] = field(default_factory=dict)  # "reward" and its parts, once scored
 
     @classmethod
-    def of(cls, queries: Sequence[Query], rows: Sequence[Row], tokenizer: Tokenizer) -> "Rollout":
+    def of(cls, queries: Sequence[Query], rows: Sequence[Row], tokenizer: Tokenizer) -> Rollout:
         """From the prompts, and a row of responses to each."""
         answered = [(query.record, row) for query, row in zip(queries, rows, strict=True)]
         samples = [
@@ -66,7 +66,7 @@ class Rollout:
             "eos_rate": self.finished.double().tolist(),
         } | ({} if kl is None else {"kl": kl.tolist()})
 
-    def filter(self, keep: Tensor | Sequence[bool]) -> "Rollout":
+    def filter(self, keep: Tensor | Sequence[bool]) -> Rollout:
         """The responses for which `keep` is True. A row that is left with none is dropped."""
         keep = torch.as_tensor(keep, device="cpu")
         if keep.dtype != torch.bool or keep.shape != (len(self.samples),):
@@ -79,7 +79,7 @@ class Rollout:
         rewards = {name: scores[keep] for name, scores in self.rewards.items()}
         return Rollout(rows, list(compress(self.samples, keep.tolist())), rewards)
 
-    def __add__(self, other: "Rollout") -> "Rollout":
+    def __add__(self, other: Rollout) -> Rollout:
         if not self.rows or not other.rows:
             return self if self.rows else other
         if self.rewards.keys() != other.rewards.keys():

@@ -1,7 +1,6 @@
 """All that a script needs besides the algorithm. docs/scripts.md describes it, and it is stable."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from minirlhf import distributed
 from minirlhf.common.console import UserError
@@ -44,10 +43,8 @@ __all__ = [
     "suit_reward",
 ]
 
-C = TypeVar("C", bound=TrainSettings)
 
-
-def command_line(
+def command_line[C: TrainSettings](
     config: type[C],
     train: Callable[[C, Run], None],
     argv: Sequence[str] | None = None,

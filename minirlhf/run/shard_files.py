@@ -80,7 +80,7 @@ def read(folder: Path, targets: dict[str, Tensor]) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):  # that it is reading alone
             load(targets, storage_reader=_Reader(folder), no_dist=True)
-    except (Exception, CheckpointException):
+    except Exception, CheckpointException:
         raise UserError(
             f"{folder} is missing or damaged, or is another trainer's. If several machines wrote "
             "it, this one must see all their files."

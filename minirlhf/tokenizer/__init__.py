@@ -147,7 +147,7 @@ class Tokenizer:
     def prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         self.uses_template |= not all(isinstance(prompt, str) for prompt in prompts)
         texts = [p if isinstance(p, str) else self.writer.prompt(p) for p in prompts]
-        return list(map(self._opened, prompts, self._encode(self.opening, texts)))
+        return list(map(self._opened, prompts, self._encode(self.opening, texts), strict=True))
 
     def responses(
         self, prompts: Sequence[Prompt], responses: Sequence[Response], scored: bool = False

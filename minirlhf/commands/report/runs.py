@@ -25,7 +25,7 @@ class RunLog:
     comparison: list[Line]
 
     @classmethod
-    def read(cls, folder: Path) -> "RunLog":
+    def read(cls, folder: Path) -> RunLog:
         if not (folder / "metrics.jsonl").is_file():
             raise UserError(f"{folder} has no metrics.jsonl: give a trainer's --out folder")
         names = "metrics", "samples", "events", "comparison"
@@ -74,7 +74,7 @@ def _lines(path: Path) -> list[Line]:
             if text.strip():
                 line = json.loads(text)
                 lines.append(line | {"step": int(line["step"])})
-        except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+        except ValueError, TypeError, KeyError, RecursionError, OverflowError:
             if text.endswith(b"\n"):  # else it is still being written
                 raise UserError(f"{path}, line {number}: not a JSON object with a step") from None
     return lines
