@@ -280,6 +280,11 @@ def failure(capsys, function, *args, status=2, **flags):
     return message
 
 
+def slow(*cases):
+    """Cases of a test that only `-m slow` runs."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def launcher(ranks):
     if ranks == 1:
         return [sys.executable]

@@ -17,6 +17,7 @@ from helpers import (
     read_jsonl,
     reward_function,
     reward_model,
+    slow,
     stored_model,
     train,
     weights,
@@ -133,7 +134,7 @@ def test_the_penalties_suit_the_reward(tiny, pairs, tmp_path):
     assert [cfg["hold_length"] for cfg in (short, fixed, check)] == [True, False, False]
 
 
-@pytest.mark.parametrize("reward", ["short", "one_letter"])
+@pytest.mark.parametrize("reward", ["short", *slow("one_letter")])
 def test_one_switch_holds_the_length_either_way(reward, letters, tmp_path):
     job = {"model": fixed_policy(tmp_path / "m", [-0.7, 0, 0, 0]), "data": letters, "guard": False}
     job |= {"reward": reward_function(reward), "max_new_tokens": 28, "batch_size": 64, "lr": 1e-2}

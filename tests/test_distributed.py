@@ -8,6 +8,7 @@ from helpers import (
     read_jsonl,
     reward_function,
     run_on_ranks,
+    slow,
     start,
     stored_model,
     train,
@@ -19,7 +20,7 @@ from helpers import (
 from minirlhf import distributed
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [*slow(2), 3])
 def test_every_trainer_gives_the_same_on_any_number_of_ranks(ranks, tiny, pairs, tmp_path):
     """6 rows in batches of 5 and 1, so shards are uneven and then empty."""
     data = write_jsonl(tmp_path / "a.jsonl", read_jsonl(pairs)[:6])

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 import torch
-from helpers import all_logits, failure, fixed_policy
+from helpers import all_logits, failure, fixed_policy, slow
 
 from minirlhf.commands import main
 from minirlhf.commands.exact import recipes
@@ -15,7 +15,7 @@ from minirlhf.pretrained import load_model
 
 
 @pytest.mark.parametrize(
-    "method", ["ppo", "ppo-critic", "rloo", "grpo", "rloo-noisy", "dpo", "rm-ppo"]
+    "method", ["ppo", "ppo-critic", "rloo", "grpo", "dpo", *slow("rloo-noisy", "rm-ppo")]
 )
 def test_it_reaches_the_optimum(method, exact_folder):
     task = ExactTask(exact_folder)
@@ -25,9 +25,7 @@ def test_it_reaches_the_optimum(method, exact_folder):
     assert task.measure(exact_folder / "runs" / method / "model").distance < 0.01
 
 
-@pytest.mark.parametrize(
-    "method", ["ppo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "sft"))]
-)
+@pytest.mark.parametrize("method", slow("ppo", "dpo", "sft"))
 def test_t5_reaches_the_optimum(method, tmp_path):
     task = ExactTask.write(tmp_path, t5=True)
     assert task.measure(tmp_path / "model").distance >= 0.4

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from guard import TASKS, teach, trial
-from helpers import failure, length_mask, read_jsonl, reward_function, tool, train
+from helpers import failure, length_mask, read_jsonl, reward_function, slow, tool, train
 
 from minirlhf.batch import Row
 from minirlhf.commands import main
@@ -63,7 +63,10 @@ def taught():
     return {}
 
 
-@pytest.mark.parametrize("name", TASKS)
+LONG = ["four long codes", "varied words", "the right word, from a teacher who guesses"]
+
+
+@pytest.mark.parametrize("name", [*(name for name in TASKS if name not in LONG), *slow(*LONG)])
 def test_the_table_of_tasks(name, taught, tmp_path):
     """One seed of each. benchmarks/guard.py runs five."""
     task = TASKS[name]

@@ -15,6 +15,7 @@ from helpers import (
     read_jsonl,
     reward_model,
     run_on_ranks,
+    slow,
     start,
     stored_model,
     train,
@@ -32,7 +33,7 @@ def line(command, **flags):
     return [command, *train_flags(command, **flags)]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [*slow(2), 3])
 def test_every_trainer_gives_the_same_sharded(ranks, tiny, pairs, tmp_path):
     """6 rows in batches of 5 and 1, so ranks have unlike numbers of passes, and then no rows."""
     data = write_jsonl(tmp_path / "a.jsonl", read_jsonl(pairs)[:6])
