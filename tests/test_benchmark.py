@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, read_jsonl
 
 
+@pytest.mark.slow
 def test_both_sides_run_and_the_table_has_their_ratio(tmp_path):
     pytest.importorskip("trl")
     pytest.importorskip("peft")

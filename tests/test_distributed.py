@@ -177,6 +177,7 @@ def test_a_nan_on_one_rank_stops_all(script, tiny, pairs, tmp_path):
     assert not (tmp_path / "run/model").exists()
 
 
+@pytest.mark.slow
 def test_a_researchers_script_runs_on_three_ranks_and_resumes_on_two(script, tiny, pairs, tmp_path):
     flags = {"model": tiny, "data": pairs, "steps": 6, "lr": 1e-4, "drift": 0.5, "adam_eps": 1e-5}
     finish(start("dpo", 1, script, **flags, out=tmp_path / "whole"))

@@ -15,7 +15,7 @@ from minirlhf.pretrained import load_model
 
 
 @pytest.mark.parametrize(
-    "method", ["ppo", "ppo-critic", "rloo", "grpo", "dpo", *slow("rloo-noisy", "rm-ppo")]
+    "method", ["ppo", "rloo", "grpo", "dpo", *slow("ppo-critic", "rloo-noisy", "rm-ppo")]
 )
 def test_it_reaches_the_optimum(method, exact_folder):
     task = ExactTask(exact_folder)
@@ -33,6 +33,7 @@ def test_t5_reaches_the_optimum(method, tmp_path):
     assert task.measure(tmp_path / "runs" / method / "model").distance < 0.01
 
 
+@pytest.mark.slow
 def test_ppo_reaches_the_optimum_of_another_beta_and_temperature(exact_folder, tmp_path):
     changes = ["--kl-coef", "0.7", "--temperature", "0.6", "--out", str(tmp_path / "run")]
     main(recipes(exact_folder)["ppo"] + changes)

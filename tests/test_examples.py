@@ -77,6 +77,7 @@ def test_kto_is_the_papers_loss_and_follows_the_labels(example, tiny, tmp_path, 
     assert "'maybe'" in failure(capsys, example, "kto", **job, out="other")
 
 
+@pytest.mark.slow
 def test_two_turns_reach_the_optimum_over_the_policys_own_tokens(example, exact_folder, tmp_path):
     """The reply is certain, so an episode's chance is that of its two turns. There are 169."""
     job = {"model": exact_folder / "model", "data": exact_folder / "prompts.jsonl"}

@@ -63,10 +63,11 @@ def taught():
     return {}
 
 
-LONG = ["four long codes", "varied words", "the right word, from a teacher who guesses"]
+QUICK = ["the right word", "the right JSON", "no change", "less is more", "count one word"]
+QUICK += ["well, and short", "always yes"]
 
 
-@pytest.mark.parametrize("name", [*(name for name in TASKS if name not in LONG), *slow(*LONG)])
+@pytest.mark.parametrize("name", [*QUICK, *slow(*(name for name in TASKS if name not in QUICK))])
 def test_the_table_of_tasks(name, taught, tmp_path):
     """One seed of each. benchmarks/guard.py runs five."""
     task = TASKS[name]

@@ -71,6 +71,7 @@ def test_every_trainer_gives_the_same_sharded(ranks, tiny, pairs, tmp_path):
     assert largest_difference(tmp_path / "ppo-alone/ema", tmp_path / "ppo-ranks/ema") < 1e-5
 
 
+@pytest.mark.slow
 def test_compiled_and_in_bf16_it_starts_where_its_reference_is(tiny, pairs, tmp_path):
     job = {"model": tiny, "data": pairs, "precision": "bf16", "compile": True, **EQUAL}
     train("dpo", **job | {"compile": False}, out=tmp_path / "alone")
@@ -174,6 +175,7 @@ def test_a_killed_rank_ends_both_nodes_and_leaves_a_checkpoint(target, rank, tin
     assert [path.name for path in (tmp_path / "run/checkpoint").iterdir()] == ["state.pt"]
 
 
+@pytest.mark.slow
 def test_nodes_with_unlike_micro_batches_score_alike(tiny, pairs, tmp_path):
     job = {"model": tiny, "data": pairs, "reward": reward_model(tiny, tmp_path / "rm"), **EQUAL}
     train("grpo", **job, out=tmp_path / "alone")
@@ -199,6 +201,7 @@ def test_nodes_that_each_have_a_copy_of_the_run_are_refused(tiny, pairs, tmp_pat
 def test_a_full_disk_is_named_and_leaves_no_shards(tiny, pairs, tmp_path):
     (script := tmp_path / "small.py").write_text(
         "import resource, sys\nfrom minirlhf.commands import main\n"
+        "sys.dont_write_bytecode = True\n"  # which the limit would cut short
         "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))\nmain(['sft', *sys.argv[1:]])"
     )
     run = start("sft", 2, script, model=tiny, data=pairs, out=tmp_path / "run", shard_model=True)
