@@ -149,9 +149,7 @@ def train(cfg: Config, run: Run) -> None:
 
         # 2. Score them. A reward server works while the two passes run.
         scoring = reward.start(rollout.samples)
-        ref_logp = workers.infer(
-            reference_forward, rows
-        ).cpu()  # GAE's steps are too small for a GPU
+        ref_logp = workers.infer(reference_forward, rows).cpu()  # GAE is too small for a GPU
         old = forward.infer(rows, keep=cfg.minibatches == 1 and not texts).cpu()
         logp, values = old.unbind(-1)  # not the sampler's log-probs, which round differently
         rollout.rewards = scoring()

@@ -25,7 +25,8 @@ def test_it_reaches_the_optimum(method, exact_folder):
     assert task.measure(exact_folder / "runs" / method / "model").distance < 0.01
 
 
-@pytest.mark.parametrize("method", slow("ppo", "dpo", "sft"))
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ppo", "dpo", "sft"])
 def test_t5_reaches_the_optimum(method, tmp_path):
     task = ExactTask.write(tmp_path, t5=True)
     assert task.measure(tmp_path / "model").distance >= 0.4

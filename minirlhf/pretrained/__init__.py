@@ -31,7 +31,7 @@ from minirlhf.pretrained.weights import (
 )
 from minirlhf.tokenizer import Tokenizer
 from minirlhf.tokenizer.t5 import T5Tokenizer
-lazy from minirlhf.pretrained.sharded import GatheringForward
+lazy from minirlhf.pretrained.sharded import GatheringForward  # slow to import
 
 # "language": a language model. "scores": a reward model or classifier, as it was trained.
 # "new score": a decoder with one output, which is new unless the checkpoint has one.

@@ -16,7 +16,7 @@ from minirlhf.kernels.shards import is_sharded
 from minirlhf.model import Transformer
 from minirlhf.pretrained import Head, hardware, load_model, load_tokenizer, lora, skeleton
 from minirlhf.pretrained.freezing import freeze, top
-lazy from minirlhf.pretrained.sharded import Mesh, ShardedWorkers
+lazy from minirlhf.pretrained.sharded import Mesh, ShardedWorkers  # slow to import
 
 # What a trained weight will yet need: its gradient, Adam, the EMA, the reference and the sampler.
 BYTES_TO_COME = 20

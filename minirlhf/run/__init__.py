@@ -40,6 +40,8 @@ from minirlhf.run import checkpoint, defaults, identity, memory
 from minirlhf.run.folder import Folder
 from minirlhf.run.trackers import TRACKERS, Tracker
 from minirlhf.tokenizer import Tokenizer
+
+# Slow to import, and only a sharded run needs it.
 lazy from minirlhf.run.sharding import MixedAdamW, ShardedAdamW, ShardedModelOptimizer
 
 SHOWN = ("loss", "accuracy", "reward", "kl")  # on the progress bar

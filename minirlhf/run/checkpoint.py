@@ -18,7 +18,7 @@ from minirlhf.common.errors import system_error
 from minirlhf.kernels.shards import is_sharded, sharded_like
 from minirlhf.optim import Optimizer
 from minirlhf.pretrained.weights import WEIGHT_FILE
-lazy from minirlhf.run import shard_files
+lazy from minirlhf.run import shard_files  # slow to import
 
 FORMAT = 2  # format 1 is this one with nothing sharded
 OURS = ("config.json", "adapter_config.json", "adapter_model.safetensors")  # and WEIGHT_FILE
